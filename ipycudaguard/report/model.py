@@ -1,0 +1,188 @@
+"""The fields of a report. Saved notebooks keep its JSON, so fields may be added but never changed.
+
+In prose fields, `backticks` mark code. Every other character is plain text.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+MIME_TYPE = "application/vnd.ipycudaguard.report+json"
+VERSION = 1
+
+Kind = Literal["index", "value", "count", "device", "crash", "timeout", "error"]
+# Strict JSON has no NaN or infinity, so those are the strings "nan", "inf" and "-inf".
+Number = int | float | str
+
+
+@dataclass
+class Hint:
+    """Advice, kept apart from the facts. `cause` states its evidence and `fix` is code."""
+
+    name: str
+    cause: str
+    fix: str | None = None
+
+
+@dataclass
+class Window:
+    """A patch of a tensor's last two axes. `origin` is the position of `values[0][0]`."""
+
+    origin: list[int]
+    values: list[list[Number]]
+    bad: list[list[bool]]
+
+
+@dataclass
+class Example:
+    """One bad value, and its neighbours."""
+
+    position: list[int]
+    value: Number
+    window: Window | None = None
+
+
+@dataclass
+class Histogram:
+    """Good values in equal bins over `span`, and the commonest bad ones as (value, count)."""
+
+    span: list[Number]
+    counts: list[int]
+    bad_values: list[Number]
+    bad_counts: list[int]
+
+
+@dataclass
+class Offender:
+    """The tensor that holds the bad values. An open end of `valid` is None."""
+
+    name: str | None
+    shape: list[int]
+    dtype: str
+    device: str
+    valid: list[Number | None] | None
+    seen: list[Number] | None
+    bad_count: int
+    examples: list[Example] = field(default_factory=list)
+    histogram: Histogram | None = None
+
+
+@dataclass
+class Operand:
+    """An operand of the op or of the line. Anything but a tensor has a `type` and a `summary`."""
+
+    name: str
+    shape: list[int] | None = None
+    dtype: str | None = None
+    device: str | None = None
+    seen: list[Number] | None = None
+    type: str = "Tensor"
+    summary: str | None = None
+
+
+@dataclass
+class Frame:
+    """One Python frame, outermost first. `user` is false in libraries."""
+
+    file: str
+    line: int
+    function: str
+    source: str
+    user: bool
+
+
+@dataclass
+class SourceLine:
+    """A line of the failed cell. `span` is the marked [start, end) in characters."""
+
+    number: int
+    text: str
+    span: list[int] | None = None
+
+
+@dataclass
+class Assert:
+    """Identical assert lines, folded. `meaning` is the condition in plain words."""
+
+    file: str
+    function: str
+    condition: str
+    count: int
+    meaning: str | None = None
+
+
+@dataclass
+class Step:
+    """One step on the way from the bad value's origin to the fault."""
+
+    text: str
+    op: str | None = None
+    frame: Frame | None = None
+    seen: list[Number] | None = None
+
+
+@dataclass
+class Replay:
+    """How a replay compares with the failure that it reran."""
+
+    mode: Literal["plain", "trace", "cpu", "sanitizer", "history"]
+    verdict: Literal["reproduced", "a different failure", "not reproduced"]
+
+
+@dataclass
+class Report:
+    """What went wrong in one cell. docs/report.md describes each field."""
+
+    kind: Kind
+    headline: str
+    hints: list[Hint] = field(default_factory=list)
+    op: str | None = None
+    line: int | None = None
+    module: str | None = None
+    offender: Offender | None = None
+    tensors: list[Operand] = field(default_factory=list)
+    stack: list[Frame] = field(default_factory=list)
+    asserts: list[Assert] = field(default_factory=list)
+    signal: str | None = None
+    state: Literal["rolled_back", "kept"] = "kept"
+    device: str | None = None
+    gpu: Literal["usable", "lost", "unused"] = "unused"
+    source: list[SourceLine] = field(default_factory=list)
+    loop: dict[str, str] = field(default_factory=dict)
+    message: str | None = None
+    native_stack: list[str] = field(default_factory=list)
+    log: str = ""
+    trace: list[Step] = field(default_factory=list)
+    replay: Replay | None = None
+    notes: list[str] = field(default_factory=list)
+    version: int = VERSION
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Report:
+        if data.get("version") != VERSION:
+            raise ValueError(
+                f"this report has version {data.get('version')!r}, and this release of "
+                f"ipycudaguard reads version {VERSION}"
+            )
+        report: Report = _build(cls, data)
+        return report
+
+
+def _build(annotation: Any, data: Any) -> Any:
+    options = (annotation, *typing.get_args(annotation))
+    if isinstance(data, list):
+        lists = (option for option in options if typing.get_origin(option) is list)
+        (item,) = typing.get_args(next(lists))
+        return [_build(item, value) for value in data]
+    record = next((option for option in options if dataclasses.is_dataclass(option)), None)
+    if record is None or data is None:
+        return data
+    hints = typing.get_type_hints(record)
+    fields = {name: _build(hints[name], value) for name, value in data.items() if name in hints}
+    return typing.cast(type, record)(**fields)
