@@ -1,0 +1,142 @@
+"""Records a dying worker's stacks, and explains its death from outside."""
+
+from __future__ import annotations
+
+import faulthandler
+import linecache
+import re
+import signal
+import sys
+
+from ipycudaguard.diagnose import asserts, frames, syntax
+from ipycudaguard.diagnose.frames import Place
+from ipycudaguard.diagnose.log import DeviceLog
+from ipycudaguard.diagnose.native import native_frames, record_native_frames
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.report import Hint, Report
+
+_FATAL = {
+    "SIGSEGV": "Native code used memory that it may not use",
+    "SIGABRT": "Native code aborted the process",
+    "SIGBUS": "Native code used memory that is not there, such as the end of a shortened file",
+    "SIGFPE": "Native code made an arithmetic error, such as an integer division by zero",
+    "SIGILL": "Native code ran an instruction that this processor lacks or forbids",
+}
+_BANNER = "Fatal Python error: "
+_THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4}|U000[0-9a-f]{5})")
+_MOST_DUMP = 1 << 20
+
+
+def record_crashes(fd: int) -> None:
+    """Write the stacks to `fd` on a fatal signal, and on SIGUSR1, which the process survives."""
+    faulthandler.disable()
+    # faulthandler passes the signal on to the handler that it finds, so that one goes in first.
+    record_native_frames(fd, (getattr(signal, name) for name in _FATAL))
+    faulthandler.enable(fd, all_threads=True)
+    if hasattr(signal, "SIGUSR1"):
+        faulthandler.register(signal.SIGUSR1, fd, all_threads=True)
+
+
+def explain_death(
+    returncode: int, dump: str, log: DeviceLog, scope: Scope, out_of_memory: bool = False
+) -> Report:
+    name = _signal_name(-returncode) if returncode < 0 else None
+    report = Report("crash", f"The process exited with status {returncode}", signal=name)
+    log.annotate(report)
+    said = report.message.splitlines()[-1].removeprefix("what():").strip() if report.message else ""
+    if name in _FATAL:
+        report.headline = f"{_FATAL[name]} ({name})" + (f": {said[:200]}" if said else "")
+    elif name == "SIGKILL" and out_of_memory:
+        report.headline = "The system ran out of memory and killed the process (SIGKILL)"
+    elif name:
+        report.headline = f"The process was killed by {name}"
+    stack: list[Place] = []
+    if name and _BANNER in dump:
+        dump = dump[dump.rindex(_BANNER) :][:_MOST_DUMP]
+        stack = _stack(dump, scope)
+        frames.locate(report, stack, scope)
+        report.native_stack = native_frames(dump)
+    if compiled := asserts.meaning(said) if "index out of bounds: " in said else None:
+        report.headline = f"{compiled} ({name})"
+    report.hints = [hint for rule in _HINTS if (hint := rule(report, stack, scope))]
+    return report
+
+
+def explain_timeout(headline: str, dump: str, scope: Scope) -> Report:
+    report = Report("timeout", headline)
+    frames.locate(report, _stack(dump[-_MOST_DUMP:], scope), scope)
+    return report
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _stack(dump: str, scope: Scope) -> list[Place]:
+    """The signalled thread's frames, beneath those of the cell if that ran on another thread."""
+    parts = _THREAD.split(dump)
+    threads = [(kind, _places(text)) for kind, text in zip(parts[1::2], parts[2::2], strict=True)]
+    threads.reverse()  # the latest dump, and in it the main thread, come last
+    current = next((stack for kind, stack in threads if kind != "Thread"), [])
+    in_cell = (s for s in (current, *(s for _, s in threads)) if frames.culprit(s, scope))
+    cell = next(in_cell, current)
+    if cell is not current and _BANNER in dump:
+        cell = cell + current
+    return frames.from_the_cell(cell, scope)
+
+
+def _places(text: str) -> list[Place]:
+    found = []
+    for escaped, line, function in reversed(_FRAME.findall(text)):
+        file = _unescape(escaped)
+        if not frames.is_ours(file):
+            found.append(Place(file, int(line), _unescape(function), not frames.is_library(file)))
+    return found
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), text)
+
+
+def _bad_free(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
+    said = report.message or ""
+    if "double free" in said:
+        cause = "The C library found a block freed twice, or its records of one overwritten."
+    elif re.search(r"(free|munmap_chunk|realloc)\(\): invalid pointer", said):
+        cause = "Native code freed a pointer that the C library never gave out."
+    elif re.search(r"corrupted|(malloc|free|realloc)\w*\(\): ", said):
+        cause = "The C library found its heap overwritten. The write may be on an earlier line."
+    else:
+        return None
+    return Hint("heap", cause, "%cudaguard replay --sanitizer")
+
+
+def _compiled(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
+    if "compiled kernel" not in report.headline:
+        return None
+    cause = "Checks cannot see into a compiled kernel. Run eagerly, they name the value."
+    return Hint("compiled", cause, "%cudaguard replay --cpu")
+
+
+def _read_only(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
+    numpy, place = sys.modules.get("numpy"), frames.culprit(stack, scope)
+    if report.signal != "SIGSEGV" or numpy is None or place is None:
+        return None
+    line = linecache.getline(place.file, place.line)
+    if not re.search(r"[-+*/]= |\w_\(|\] = ", line):
+        return None
+    cell = "".join(linecache.getlines(place.file))
+    for name in re.findall(r"(?:from_numpy|as_tensor)\((\w+)", cell):
+        array = scope.namespace.get(name)
+        if syntax.is_a(array, numpy.ndarray) and not array.flags.writeable:  # type: ignore[union-attr]
+            cause = f"The line writes in place, and a tensor shares the read-only array `{name}`."
+            return Hint("read-only", cause, f"torch.from_numpy({name}.copy())")
+    return None
+
+
+_HINTS = (_bad_free, _compiled, _read_only)

@@ -1,0 +1,142 @@
+"""Reports for exceptions that no check raised: a dead context, or a replayed ordinary error."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import torch
+
+from ipycudaguard.diagnose import frames
+from ipycudaguard.diagnose.context import line_operands, surround
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.report import Hint, Operand, Report
+
+_MOST_TEXT = 4000
+_DEVICE_TEXT = re.compile(
+    r"CUDA|cuda runtime error|HIP error|CUBLAS|cublas|cuDNN|cuFFT|NCCL|device-side assert"
+    r"|unable to find an engine"
+)
+_STICKY = {
+    "device-side assert": "A kernel failed an assert on the GPU",
+    "illegal memory access": "A kernel read or wrote memory outside its tensors",
+    "misaligned address": "A kernel used a misaligned address",
+    "illegal instruction": "A kernel ran an illegal instruction",
+    "launch timed out": "A kernel ran too long, and the driver's watchdog stopped it",
+    "unspecified launch failure": "A kernel failed on the GPU, and the driver does not say why",
+}
+
+
+def context_error() -> BaseException | None:
+    """The error that a dead context gives to every call. A process with no context has none."""
+    for device in _devices():
+        # An error that is not sticky is reported once, and then cleared.
+        if _synchronise(device) and (error := _synchronise(device)):
+            return error
+    return None
+
+
+def _devices() -> list[int]:
+    if not torch.cuda.is_initialized():
+        return []
+    return [n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]
+
+
+def _synchronise(device: int) -> RuntimeError | None:
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return error.with_traceback(None)
+    return None
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    links = [error]
+    while (link := links[-1].__cause__ or links[-1].__context__) and link not in links:
+        links.append(link)
+    return links
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)[:_MOST_TEXT].strip()
+    except Exception:
+        return ""
+
+
+def _first_line(error: BaseException) -> str:
+    return _text(error).partition("\n")[0][:300]
+
+
+def explain_device_error(error: BaseException, scope: Scope) -> Report:
+    # Once the context is dead, clean-up code fails too. The earliest failure is the true one.
+    links = _chain(error)
+    first = next((e for e in reversed(links) if _DEVICE_TEXT.search(_text(e))), error)
+    trail = frames.unwound(first.__traceback__)
+    if first is not error and trail:  # its traceback starts at the frame that caught it
+        outer = frames.unwound(error.__traceback__)
+        catcher = next((n for n, entry in enumerate(outer) if entry[0] is trail[0][0]), None)
+        trail = (frames.live(trail[0][0].f_back) if catcher is None else outer[:catcher]) + trail
+    stack = frames.places(trail, scope)
+
+    sticky = _first_line(context_error() or first)
+    known = (words for text, words in _STICKY.items() if text in sticky)
+    report = Report("device", next(known, f"The GPU failed: {sticky}"), message=sticky)
+    with torch._C.DisableTorchFunction():
+        names = surround(report, stack, scope)
+        report.tensors = line_operands(stack, scope, names, tensors_only=True)
+    devices = (t.device for t in report.tensors if t.device and t.device.startswith("cuda"))
+    report.device = next(devices, "cuda")
+    if stack and stack[-1].globals.get("__name__") == "torch.nn.functional":
+        report.op = stack[-1].function
+    if _first_line(first) != sticky:
+        report.notes.append(
+            f"The exception said `{_first_line(first)}`. That was a symptom: "
+            "the context was already dead."
+        )
+    if report.line is None:
+        report.notes.append("The error surfaced only after the cell's last line had run.")
+    elif os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
+        report.notes.append(
+            "Launches did not block, so this line may be innocent: the failed kernel can be "
+            "an earlier one."
+        )
+    return report
+
+
+def explain_error(error: BaseException, scope: Scope) -> Report:
+    kind, said = type(error).__name__, _first_line(error)
+    report = Report("error", f"{kind}: {said}" if said else kind, message=_text(error) or None)
+    stack = frames.places(frames.unwound(error.__traceback__), scope)
+    with torch._C.DisableTorchFunction():
+        names = surround(report, stack, scope)
+        report.tensors = line_operands(stack, scope, names, tensors_only=False)
+    devices = sorted({t.device for t in report.tensors if t.device and t.type == "Tensor"})
+    report.device = devices[-1] if devices else None
+    found = (_tuple_for_tensor(report.tensors, said), _mixed_devices(report.tensors, said))
+    report.hints = [hint for hint in found if hint]
+    return report
+
+
+def _tuple_for_tensor(operands: list[Operand], said: str) -> Hint | None:
+    for found in operands if "tuple" in said else ():
+        name, _, function = found.name.partition(" in ")
+        holds_tensor = any(other.name.startswith(f"{name}[0]") for other in operands)
+        if found.type == "tuple" and holds_tensor:
+            cause = f"`{name}` is a tuple that holds a tensor, not a tensor."
+            if function.endswith("backward"):
+                cause += " `ctx.saved_tensors` is a tuple even when one tensor was saved."
+            single = found.summary == "1 item"
+            return Hint("tuple-for-tensor", cause, f"({name},) = {name}" if single else None)
+    return None
+
+
+def _mixed_devices(operands: list[Operand], said: str) -> Hint | None:
+    on_host = [t for t in operands if t.device == "cpu" and t.type == "Tensor" and t.shape]
+    on_device = [t for t in operands if t.device not in ("cpu", None)]
+    if "same device" not in said or len(on_host) != 1 or not on_device:
+        return None
+    stray, other = on_host[0], on_device[0]
+    name = stray.name.partition(" in ")[0]
+    cause = f"`{name}` is on the CPU, and `{other.name}` is on {other.device}."
+    return Hint("mixed-devices", cause, f'{name} = {name}.to("{other.device}")')

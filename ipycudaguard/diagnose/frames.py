@@ -1,0 +1,140 @@
+"""Python frames as they stood at a fault: whose they are, and which one is the cell's line."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import sysconfig
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import FrameType, TracebackType
+from typing import Any
+
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.report import Frame, Report, SourceLine
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_ROOTS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>", "<eval_with_key>")
+_LIBRARY_PARTS = ("site-packages", "dist-packages", "torchinductor_")
+_MOST_FRAMES = 120
+_MOST_COLUMNS = 500
+_LINES_BEFORE, _LINES_AFTER = 2, 8
+
+Span = tuple[int, int, int, int]  # first line, last line, and their UTF-8 offsets
+
+
+@dataclass
+class Place:
+    """One frame, copied, since the real one moves on."""
+
+    file: str
+    line: int
+    function: str
+    user: bool
+    locals: dict[str, Any] = field(default_factory=dict)
+    globals: dict[str, Any] = field(default_factory=dict)
+    span: Span | None = None
+
+    def frame(self) -> Frame:
+        source = linecache.getline(self.file, self.line).strip()[:_MOST_COLUMNS]
+        return Frame(self.file, self.line, self.function, source, self.user)
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARY_ROOTS) or any(part in file for part in _LIBRARY_PARTS)
+
+
+def is_users(frame: FrameType, scope: Scope) -> bool:
+    file = frame.f_code.co_filename
+    return frame.f_globals is scope.namespace or not (is_library(file) or is_ours(file))
+
+
+def live(frame: FrameType | None) -> list[tuple[FrameType, int, int]]:
+    """`frame` and its callers, outermost first, each with its line and instruction."""
+    found = []
+    while frame is not None:
+        found.append((frame, frame.f_lineno or 0, frame.f_lasti))
+        frame = frame.f_back
+    return found[::-1]
+
+
+def unwound(traceback: TracebackType | None) -> list[tuple[FrameType, int, int]]:
+    found = []
+    while traceback is not None:
+        found.append((traceback.tb_frame, traceback.tb_lineno or 0, traceback.tb_lasti))
+        traceback = traceback.tb_next
+    return found
+
+
+def places(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[Place]:
+    found, hidden = [], False
+    for frame, line, instruction in frames:
+        code = frame.f_code
+        # A module that hides itself from tracebacks hides the libraries that it calls, too.
+        hides = frame.f_globals.get("__tracebackhide__") is True
+        user = is_users(frame, scope) and not hides
+        hidden = hides or (hidden and not user)
+        if hidden or is_ours(code.co_filename):
+            continue
+        span = None
+        if user and instruction >= 0:
+            ends: Any = next(itertools.islice(code.co_positions(), instruction // 2, None))
+            span = None if None in ends else ends
+        variables = dict(frame.f_locals)
+        found.append(
+            Place(code.co_filename, line, code.co_qualname, user, variables, frame.f_globals, span)
+        )
+    return from_the_cell(found, scope)
+
+
+def from_the_cell(stack: list[Place], scope: Scope) -> list[Place]:
+    """Without the shell or test runner that called the user's code."""
+    in_cell = (n for n, place in enumerate(stack) if place.file == scope.filename)
+    in_scope = (n for n, place in enumerate(stack) if place.globals is scope.namespace)
+    by_user = (n for n, place in enumerate(stack) if place.user)
+    return stack[next(itertools.chain(in_cell, in_scope, by_user), len(stack)) :]
+
+
+def culprit(stack: list[Place], scope: Scope) -> Place | None:
+    """The innermost frame of the failed cell."""
+    for place in reversed(stack):
+        if place.file == scope.filename or (scope.filename is None and place.user):
+            return place
+    return None
+
+
+def locate(report: Report, stack: list[Place], scope: Scope) -> None:
+    """Fill in the report's stack, line and source."""
+    shown = stack
+    if len(stack) > _MOST_FRAMES:
+        shown = stack[: _MOST_FRAMES // 2] + stack[-_MOST_FRAMES // 2 :]
+        report.notes.append(f"The stack leaves out {len(stack) - len(shown)} frames in its middle.")
+    report.stack = [place.frame() for place in shown]
+    if place := culprit(stack, scope):
+        report.line = place.line
+        report.source = _source(place)
+
+
+def _source(place: Place) -> list[SourceLine]:
+    first, last, start, end = place.span or (place.line, place.line, 0, 0)
+    lines = []
+    numbers = range(max(1, place.line - _LINES_BEFORE), min(last, place.line + _LINES_AFTER) + 1)
+    for number in numbers:
+        text = linecache.getline(place.file, number).rstrip()
+        if not text and (not lines or number > place.line):
+            continue
+        span = None
+        if place.span and number >= first:
+            data = text.encode(errors="replace")
+            indent = len(text) - len(text.lstrip())
+            left = len(data[:start].decode(errors="ignore")) if number == first else indent
+            right = len(data[:end].decode(errors="ignore")) if number == last else len(text)
+            right = min(right, _MOST_COLUMNS)
+            span = [left, right] if left < right else None
+        lines.append(SourceLine(number, text[:_MOST_COLUMNS], span))
+    return lines

@@ -1,0 +1,131 @@
+"""What hints may look at."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import Module
+
+from ipycudaguard.checks.demand import CHUNK, Demand, chunks
+from ipycudaguard.checks.wrapping import Fault
+from ipycudaguard.diagnose import values
+from ipycudaguard.diagnose.frames import Place
+from ipycudaguard.diagnose.names import Names, modules_on
+from ipycudaguard.diagnose.syntax import is_a
+from ipycudaguard.report import Number, Report
+
+_MOST_COLUMNS = 200
+
+
+@dataclass
+class Evidence:
+    report: Report
+    fault: Fault
+    demand: Demand  # with the tensor as the user holds it
+    names: Names
+    stack: list[Place]
+    backward: str | None
+
+    @property
+    def name(self) -> str:
+        """Code for the offending tensor."""
+        offender = self.report.offender
+        return (offender and offender.name) or self.demand.argument.partition("[")[0].replace(
+            "self", "input"
+        )
+
+    @property
+    def size(self) -> int:
+        return self.demand.size
+
+    @property
+    def seen(self) -> tuple[Any, Any]:
+        """The least and greatest value, which are zeros where there is no such number."""
+        offender = self.report.offender
+        low, high = (offender and offender.seen) or (0, 0)
+        return (0, 0) if isinstance(low, str) or isinstance(high, str) else (low, high)
+
+    @property
+    def bad_values(self) -> list[Number]:
+        offender = self.report.offender
+        return offender.histogram.bad_values if offender and offender.histogram else []
+
+    @property
+    def indexes(self) -> bool:
+        return self.demand.role in ("row", "class", "index") and bool(self.bad_values)
+
+    @cached_property
+    def sample(self) -> np.ndarray:
+        """The tensor's values, or the first million of them."""
+        return np.atleast_1d(values.on_host(next(chunks(self.demand.tensor))))
+
+    @cached_property
+    def used(self) -> np.ndarray:
+        """The sample, flat, without the values that the kernel skips."""
+        keep = self.sample != self.demand.exempt
+        if self.demand.only is not None:
+            keep &= next(chunks(self.demand.only)).cpu().numpy().reshape(keep.shape)
+        return np.asarray(self.sample[keep])
+
+    @cached_property
+    def modules(self) -> list[Module]:
+        return modules_on(self.stack)
+
+    @property
+    def layer(self) -> str:
+        """The last part of the name of the module that owns the table."""
+        for parent in self.modules:
+            for name, child in parent._modules.items():
+                if child is not None and child._parameters.get("weight") is self.demand.table:
+                    return name.lower()
+        return (self.report.module or "").rpartition(".")[2].lower()
+
+    @cached_property
+    def language_model(self) -> Module | None:
+        """The outermost running Hugging Face model whose vocabulary this fault is about."""
+        for module in reversed(self.modules):
+            if hasattr(type(module), "resize_token_embeddings"):
+                try:
+                    weight = module.get_input_embeddings().weight  # type: ignore[operator]
+                except (AttributeError, NotImplementedError):
+                    continue
+                return module if weight is self.demand.table else None
+        return None
+
+    def datasets(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The distinct values of each larger column that could be where this batch came from."""
+        batch = np.unique(self.used)
+        for name, column in self._columns():
+            if self.used.size < column.size <= 16 * CHUNK and column.dtype.kind in "iu":
+                distinct = np.unique(column)
+                if distinct[-1] == batch[-1] and np.isin(batch, distinct).all():
+                    yield name, distinct
+
+    def _columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        pandas = sys.modules.get("pandas")
+        kinds = (Tensor, np.ndarray, *((pandas.DataFrame, pandas.Series) if pandas else ()))
+        left = _MOST_COLUMNS
+        for named in self.names.instances(kinds):
+            value = named.value
+            if is_a(value, Tensor):
+                if (
+                    value.is_floating_point()
+                    or value.numel() > CHUNK
+                    or not values.has_values(value)
+                ):
+                    continue
+                yield named.name, values.on_host(value)
+            elif pandas and is_a(value, pandas.DataFrame):
+                for label, column in value.iloc[:, :_MOST_COLUMNS].items():
+                    if column.dtype.kind in "iu":
+                        yield f'{named.name}["{label}"]', np.asarray(column)
+            elif value.dtype.kind in "iu":
+                yield named.name, np.asarray(value)
+            if not (left := left - 1):
+                return

@@ -1,0 +1,158 @@
+"""Hints for bad probabilities, and for NaN wherever it shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ipycudaguard.diagnose import values
+from ipycudaguard.diagnose.hints.evidence import Evidence
+from ipycudaguard.report import Hint
+
+_MOST_NODES = 20_000
+_CAST_NAN = (-(2**63), -(2**31))  # what NaN becomes as an integer on x86
+_RAW_SCORES = ("Addmm", "Mm", "Bmm", "Convolution", "Mv", "Dot")
+_RESHAPES = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Reshape", "Select", "Slice", "Clone")
+_TRACE = "%cudaguard replay --trace"
+
+
+def _weights(e: Evidence, tensor: Tensor) -> list[Tensor]:
+    """The parameters that `tensor` was computed from, or else those of the modules at hand."""
+    found: list[Tensor] = []
+    pending: list[Any] = [tensor.grad_fn]
+    visited: set[Any] = {None}
+    while pending and len(visited) < _MOST_NODES:
+        if (node := pending.pop()) not in visited:
+            visited.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if isinstance(getattr(node, "variable", None), Parameter):
+                found.append(node.variable)
+    if found:
+        return found
+    at_hand = [*e.modules, *(named.value for named in e.names.instances(Module) if named.on_line)]
+    return list({id(w): w for module in at_hand for w in Module.parameters(module)}.values())
+
+
+def _inputs(e: Evidence, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The real tensors that the cell's line passes to a module which is still running."""
+    outermost = next((p for p in e.stack if isinstance(p.locals.get("self"), Module)), None)
+    if outermost is not None:
+        given = outermost.locals.get("args", ()), outermost.locals.get("kwargs", {})
+        if isinstance(given[0], tuple) and isinstance(given[1], dict):
+            for value in (*given[0], *given[1].values()):
+                name = e.names.of(value) if isinstance(value, Tensor) else None
+                if name and value is not tensor and value.grad_fn is None:
+                    yield name, value
+
+
+def not_finite(e: Evidence) -> Hint | None:
+    tensor = e.fault.demand.tensor
+    if e.indexes and any(value in _CAST_NAN for value in e.bad_values):
+        cause = f"{min(map(int, e.bad_values))} is what NaN or infinity becomes as an integer."
+        return Hint("nan-cast", cause, _TRACE)
+    table = e.demand.table
+    if e.demand.role == "index" and e.bad_values in ([-1], [e.size]) and table is not None:
+        # A search through NaN finds nothing, and so ends one place outside.
+        ends = values.extent(table) if table.is_floating_point() else None
+        if not ends or ends[0] == ends[0] or not _in_bad_rows(e, table):
+            return None
+        tensor, fact = table, "The rows that the bad indices belong to hold NaN"
+    elif "nan" in e.bad_values or "inf" in e.bad_values:
+        fact = f"The values are {'NaN' if 'nan' in e.bad_values else 'infinite'}"
+    else:
+        return None
+    weights = _weights(e, tensor)
+    if broken := [weight for weight in weights if not values.is_finite(weight)]:
+        name = next(filter(None, map(e.names.of, broken)), None)
+        cause = f"{fact}, and {len(broken)} of {len(weights)} weights already hold NaN or infinity"
+        cause += f", such as `{name}`." if name else "."
+        cause += " If they were sound at first, training diverged at an earlier step: check the"
+        cause += " inputs' scale and the learning rate, and reload the weights."
+        return Hint("nan-weights", cause, _TRACE)
+    for name, given in _inputs(e, tensor):
+        ends = values.extent(given) if given.is_floating_point() else None
+        if ends and not ends[1] < torch.inf:  # -inf alone is an ordinary mask
+            cause = f"{fact}, and the input `{name}` already holds NaN or infinity."
+            return Hint("nan-input", cause, f"torch.isfinite({name}).logical_not().nonzero()")
+    if sum(weight.dtype == torch.float16 for weight in weights) > len(weights) / 2:
+        owner = next(filter(None, map(e.names.of, reversed(e.modules))), "model")
+        cause = f"{fact}, and the weights are finite float16, which overflows above 65504."
+        cause += " bfloat16 has the range of float32."
+        return Hint("float16-overflow", cause, f"{owner}.to(torch.bfloat16)")
+    cause = f"{fact}, but the weights are finite." if weights else f"{fact}."
+    return Hint("nan", f"{cause} A trace finds the op that made the first one.", _TRACE)
+
+
+def _in_bad_rows(e: Evidence, table: Tensor) -> bool:
+    index = e.fault.demand.tensor
+    if not e.fault.op.startswith("gather") or index.dim() != table.dim():
+        return False
+    holds_nan = table.isnan().any(e.demand.dim, keepdim=True)
+    bad = ((index < 0) | (index >= e.size)).any(e.demand.dim, keepdim=True)
+    return holds_nan.shape == bad.shape and bool(holds_nan[bad].all())
+
+
+def _last_op(tensor: Tensor) -> str:
+    node: Any = tensor.grad_fn
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    return node.name() if node is not None else ""
+
+
+def logits(e: Evidence) -> Hint | None:
+    low, high = e.seen
+    if e.demand.role != "probability" or e.demand.argument == "target":
+        return None
+    made_by = _last_op(e.fault.demand.tensor)
+    if made_by.startswith("LogSoftmax"):
+        cause = f"`{e.name}` comes from `log_softmax`, so it holds logarithms of probabilities."
+        return Hint("log-probabilities", cause, f"{e.name}.exp()")
+    if made_by.startswith("Tanh"):
+        cause = f"`{e.name}` comes from `tanh`, which runs from -1 to 1."
+        return Hint("tanh", cause, f"({e.name} + 1) / 2")
+    if made_by.startswith(_RAW_SCORES):
+        cause = f"`{e.name}` comes straight from a linear or convolution layer, so it holds logits."
+    elif low < -0.25 and high > 0 and (low < -1 or high > 1):
+        cause = f"`{e.name}` runs from {values.spell(low)} to {values.spell(high)}, as logits do."
+    else:
+        return None
+    if e.fault.op == "binary_cross_entropy":
+        in_module = e.modules and isinstance(e.modules[0], torch.nn.BCELoss)
+        fix = "nn.BCEWithLogitsLoss()" if in_module else "F.binary_cross_entropy_with_logits(...)"
+    else:
+        fix = f"{e.name}.softmax(-1)" if e.fault.op == "multinomial" else f"{e.name}.sigmoid()"
+    return Hint("logits", cause, fix)
+
+
+def unscaled(e: Evidence) -> Hint | None:
+    low, high = e.seen
+    if e.demand.argument != "target" or e.demand.role != "probability":
+        return None
+    whole = bool((e.sample % 1 == 0).all())
+    if whole and low >= 0 and 200 <= high <= 255:
+        cause = f"The targets are whole numbers up to {high:.0f}, as the pixels of an image are."
+        if high == 255 and set(e.sample.ravel().tolist()) == {0, 1, 255}:
+            cause = "The targets are 0, 1 and 255, which usually marks what a loss should ignore."
+            return Hint("ignore-value", cause, f"keep = {e.name} != 255")
+        return Hint("unscaled", cause, f"{e.name} / 255")
+    if set(e.sample.ravel().tolist()) == {-1, 1}:
+        cause = "The targets are only -1 and 1, and this loss takes 0 and 1."
+        return Hint("two-valued-labels", cause, f"({e.name} > 0).float()")
+    return None
+
+
+def slightly_outside(e: Evidence) -> Hint | None:
+    low, high = e.seen
+    if e.demand.role != "probability" or e.demand.high is None or e.demand.argument == "target":
+        return None
+    if not (low >= 0 and 1 < high <= 1.25 and (e.sample <= 1).mean() > 0.5):
+        return None
+    cause = (
+        f"Most values are probabilities, and the greatest is only {values.spell(high)}: something "
+        "was added to them, or scaled them. Renormalise or clamp them."
+    )
+    return Hint("slightly-outside", cause, f"{e.name}.clamp(0, 1)")

@@ -1,0 +1,122 @@
+"""The names by which the user's variables reach tensors and modules at a fault."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import types
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from ipycudaguard.diagnose.frames import Place, culprit
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.diagnose.syntax import attributes, is_a, items, mentioned
+
+_MOST_OBJECTS = 30_000
+_MOST_ITEMS = 256
+_MOST_DEPTH = 4  # submodules are free: a model is as deep as it is
+_OPAQUE = (
+    *(str, bytes, int, float, type(None), type),
+    *(types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType),
+)
+_SHELL = frozenset({"In", "Out", "exit", "quit", "get_ipython"})
+
+
+@dataclass(frozen=True)
+class Named:
+    """`on_line` is true if one of the user's running statements reads the name's variable."""
+
+    name: str
+    value: Any
+    on_line: bool
+
+
+class Names:
+    """Everything that the variables reach, best name first."""
+
+    def __init__(self, stack: list[Place], scope: Scope) -> None:
+        main = culprit(stack, scope)
+        places = sorted((p for p in reversed(stack) if p.user), key=lambda p: p is not main)
+        top = next((p.locals for p in places if p.function == "<module>"), scope.namespace)
+        top = top if any(p.globals is scope.namespace for p in places) else scope.namespace
+        read = [
+            {
+                name: place.locals.get(name, place.globals.get(name))
+                for name in mentioned(place)
+                if name != "self"
+            }
+            for place in places
+        ]
+        self.all: list[Named] = []
+        self._by_id: dict[int, Named] = {}
+        for variables in read:
+            self._walk(variables, on_line=True)
+        for variables in (top, *(place.locals for place in places)):
+            self._walk(variables, on_line=False)
+
+    def of(self, value: Any) -> str | None:
+        named = self._by_id.get(id(value))
+        return named.name if named else None
+
+    def instances(self, kind: Any) -> Iterator[Named]:
+        return (named for named in self.all if is_a(named.value, kind))
+
+    def _walk(self, variables: dict[str, Any], on_line: bool) -> None:
+        queue = deque(
+            (name, value, 0)
+            for name, value in list(variables.items())
+            if type(name) is str and name.isidentifier() and name not in _SHELL
+            if on_line or not name.startswith("_")
+        )
+        for _ in range(_MOST_OBJECTS):
+            if not queue:
+                return
+            name, value, depth = queue.popleft()
+            if id(value) in self._by_id or is_a(value, _OPAQUE):
+                continue
+            self._by_id[id(value)] = named = Named(name, value, on_line)
+            self.all.append(named)
+            for step, child in children(value):
+                cost = not (is_a(value, Module) and is_a(child, (Module, Tensor)))
+                if depth + cost <= _MOST_DEPTH and not is_a(child, _OPAQUE):
+                    queue.append((name + step, child, depth + cost))
+
+
+def children(value: Any) -> Iterator[tuple[str, Any]]:
+    """What `value` holds, each with the code that gets it. No code of the user's runs."""
+    value = items(value)
+    if is_a(value, dict):
+        for key, child in list(itertools.islice(dict.items(value), _MOST_ITEMS)):
+            if type(key) in (str, int):
+                yield f"[{json.dumps(key, ensure_ascii=False)[:80]}]", child
+    elif is_a(value, (list, tuple)):
+        kind: Any = list if is_a(value, list) else tuple
+        fields = getattr(type(value), "_fields", None)
+        for place, child in enumerate(kind.__getitem__(value, slice(_MOST_ITEMS))):
+            yield (f".{fields[place]}" if type(fields) is tuple else f"[{place}]"), child
+    elif not is_a(value, Tensor):
+        own = attributes(value)
+        tables = ("_modules", "_parameters", "_buffers") if is_a(value, Module) else ()
+        for table in tables:
+            yield from ((f".{key}", child) for key, child in own.get(table, {}).items())
+        for key, child in list(itertools.islice(own.items(), _MOST_ITEMS)):
+            if type(key) is str and not key.startswith("_"):
+                yield f".{key}", child
+
+
+def modules_on(stack: list[Place]) -> list[Module]:
+    """The modules whose methods are running, innermost first."""
+    selves = (place.locals.get("self") for place in reversed(stack))
+    return list({id(own): own for own in selves if is_a(own, Module)}.values())  # type: ignore[misc]
+
+
+def innermost_module(stack: list[Place], names: Names) -> tuple[str | None, Module | None]:
+    found = [(name, module) for module in modules_on(stack) if (name := names.of(module))]
+    # `self` means nothing outside its method, so any other name for an outer module is better.
+    outside = [pair for pair in found if pair[0].partition(".")[0] != "self"]
+    return outside[0] if outside else (None, None)

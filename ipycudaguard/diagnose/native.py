@@ -1,0 +1,107 @@
+"""Native frames for a fatal signal, on x86-64 Linux with glibc, with no compiler or debugger.
+
+The handler cannot be Python. A crash often holds the allocator's lock, or happens on an OpenMP
+thread while another thread holds the GIL and waits for it, and either would hang a callback. So
+the handler is a few instructions that call glibc, which needs neither.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import platform
+import re
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+_MOST_FRAMES = 96
+_SECONDS = 10  # should the unwinder hang on a ruined stack, SIGALRM ends the process
+_SA_ONSTACK, _SA_NODEFER, _SA_RESETHAND = 0x08000000, 0x40000000, 0x80000000
+_FRAME = re.compile(r"(?P<file>[^\s(][^(]*)\((?P<symbol>[^()+]*)(?P<offset>[+-]\w+)?\) ?\[0x\w+\]")
+_INTERPRETER = re.compile(r"(lib)?python[\d.]*(\.so.*)?|libffi.*|_ctypes\..*")
+
+_kept: list[object] = []
+
+
+def record_native_frames(fd: int, signals: Iterable[int]) -> None:
+    if platform.machine() != "x86_64" or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL("libc.so.6")
+    addresses = (ctypes.c_void_p * _MOST_FRAMES)()
+    try:
+        page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        unwinder = ctypes.CDLL("libgcc_s.so.1")
+    except OSError:
+        return
+    start = ctypes.addressof(ctypes.c_char.from_buffer(page))
+    code = _handler(libc, ctypes.addressof(addresses), fd)
+    page.write(code)
+    if libc.mprotect(ctypes.c_void_p(start), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
+        return  # the system forbids generated code
+    table = ctypes.create_string_buffer(_unwind_table(start, len(code)))
+    unwinder["__register_frame"](table)
+    libc.backtrace(addresses, _MOST_FRAMES)  # its first call allocates
+    action = struct.pack("Q128xI4xQ", start, _SA_ONSTACK | _SA_NODEFER | _SA_RESETHAND, 0)
+    for number in signals:
+        libc.sigaction(number, action, None)
+    _kept.extend((page, addresses, table))
+
+
+def _handler(libc: ctypes.CDLL, addresses: int, fd: int) -> bytes:
+    def load(function: str) -> bytes:  # mov rax, function
+        return b"\x48\xb8" + struct.pack("Q", ctypes.cast(libc[function], ctypes.c_void_p).value)
+
+    call, jump = b"\xff\xd0", b"\xff\xe0"
+    buffer = b"\x48\xbf" + struct.pack("Q", addresses)  # mov rdi, addresses
+    steps = (
+        b"\x53\x89\xfb",  # push rbx; mov ebx, edi: keep the signal's number
+        b"\xbf" + struct.pack("I", _SECONDS) + load("alarm") + call,
+        buffer + b"\xbe" + struct.pack("I", _MOST_FRAMES) + load("backtrace") + call,
+        buffer + b"\x89\xc6\xba" + struct.pack("I", fd) + load("backtrace_symbols_fd") + call,
+        b"\x89\xdf\x5b" + load("raise") + jump,  # mov edi, ebx; pop rbx: die of the same signal
+    )
+    return b"".join(steps)
+
+
+def _unwind_table(start: int, length: int) -> bytes:
+    """DWARF call-frame information, without which `backtrace` stops at the handler."""
+    header = b"\0\0\0\0\x01\0\x01\x78\x10"  # version 1; offsets in -8 bytes; return address in r16
+    rules = b"\x0c\x07\x10\x90\x01\x83\x02"  # frame at rsp + 16; return address, then rbx, below it
+    common = struct.pack("I", 20) + (header + rules).ljust(20, b"\0")
+    return common + struct.pack("=IIQQI", 20, len(common) + 4, start, length, 0)
+
+
+def native_frames(dump: str) -> list[str]:
+    """Innermost first, from the crash outward, with each run of the interpreter's as one line."""
+    found = [match for line in dump.splitlines() if (match := _FRAME.fullmatch(line[:2000]))]
+    libraries = [Path(match["file"]).name for match in found]
+    # faulthandler ran first and raised the signal again: skip its frame, and the return from it.
+    start = next((n + 2 for n, name in enumerate(libraries[:6]) if _INTERPRETER.fullmatch(name)), 0)
+    frames: list[str] = []
+    for match, library in zip(found[start:], libraries[start:], strict=True):
+        if _INTERPRETER.fullmatch(library):
+            line = "the Python interpreter"
+        elif match["symbol"]:
+            line = f"{_demangle(match['symbol'])[:200]} in {library}"
+        else:
+            line = f"{library}{match['offset'] or ''}"
+        if frames[-1:] != [line]:
+            frames.append(line)
+    return frames[:_MOST_FRAMES]
+
+
+def _demangle(symbol: str) -> str:
+    if not symbol.startswith("_Z"):
+        return symbol
+    try:
+        demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    except OSError:
+        return symbol
+    demangle.restype = ctypes.c_void_p
+    text = demangle(symbol.encode(errors="replace"), None, None, None)
+    if not text:
+        return symbol
+    name = ctypes.string_at(text).decode(errors="replace")
+    ctypes.CDLL(None).free(ctypes.c_void_p(text))
+    return name

@@ -1,0 +1,176 @@
+"""What the source says about a frame: the expressions on its line, and the loops around it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import linecache
+import re
+import types
+import warnings
+from collections import UserDict
+from collections.abc import Iterator
+from typing import Any
+
+from ipycudaguard.diagnose.frames import Place
+
+MISSING: Any = object()
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MAGIC_LINE = re.compile(r"^([ \t]*)(?:\w+ *= *)?(?:%%?[A-Za-z]|![^=]).*$", re.MULTILINE)
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    """`isinstance` that runs no code of a proxy or a lazy object."""
+    return issubclass(type(value), kind)
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(source: str) -> ast.Module:
+    for text in (source, _MAGIC_LINE.sub(r"\1pass", source)):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the compiler has already shown them
+                return ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            continue
+    return ast.Module([], [])
+
+
+def tree(place: Place) -> ast.Module:
+    return _parse("".join(linecache.getlines(place.file)))
+
+
+def _covers(node: Any, line: int) -> bool:
+    return bool(node.lineno <= line <= node.end_lineno)
+
+
+def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
+    """The nodes that cover `line`, outermost first."""
+    for child in ast.iter_child_nodes(node):
+        if not hasattr(child, "lineno") or _covers(child, line):
+            yield child
+            yield from _around(child, line)
+
+
+def statement(place: Place) -> list[ast.AST]:
+    """The parts of the statement that the frame is running, without any block beneath it."""
+    found = [node for node in _around(tree(place), place.line) if isinstance(node, ast.stmt)]
+    if place.span:  # several may share the line
+        start = (place.span[0], place.span[2])
+        found = [node for node in found if (node.lineno, node.col_offset) <= start]
+    if not found:
+        return []
+    return [part for part in ast.iter_child_nodes(found[-1]) if not isinstance(part, ast.stmt)]
+
+
+def mentioned(place: Place) -> list[str]:
+    """The variables that the statement reads, those of the running expression first."""
+    nodes = [
+        node
+        for part in statement(place)
+        for node in ast.walk(part)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+    ]
+    first, last, start, end = place.span or (0, 0, 0, 0)
+    nodes.sort(key=lambda n: not (first, start) <= (n.lineno, n.col_offset) <= (last, end))
+    return list(dict.fromkeys(node.id for node in nodes))
+
+
+def operands(place: Place) -> Iterator[tuple[str, Any]]:
+    """The statement's variables, attributes and items that can be read without running code."""
+
+    def visit(node: ast.AST) -> Iterator[tuple[str, Any]]:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            return
+        value = _evaluate(node, place)
+        if value is not MISSING and not isinstance(node, ast.Constant):
+            yield ast.unparse(node), value
+            return
+        for child in ast.iter_child_nodes(node):
+            yield from visit(child)
+
+    for part in statement(place):
+        if isinstance(part, ast.Name) and _is_augmented(part, place):
+            part = ast.Name(part.id, ast.Load())
+        yield from visit(part)
+
+
+def _is_augmented(target: ast.Name, place: Place) -> bool:
+    nodes = _around(tree(place), place.line)
+    return any(isinstance(node, ast.AugAssign) and node.target is target for node in nodes)
+
+
+def _evaluate(node: ast.AST, place: Place) -> Any:
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Name):
+        return place.locals.get(node.id, place.globals.get(node.id, MISSING))
+    if isinstance(node, ast.Attribute):
+        return _attribute(_evaluate(node.value, place), node.attr)
+    if isinstance(node, ast.Subscript):
+        owner, key = items(_evaluate(node.value, place)), _evaluate(node.slice, place)
+        if type(key) in (int, str) and is_a(owner, dict):
+            return dict.get(owner, key, MISSING)
+        if type(key) is int and type(owner) in (list, tuple) and -len(owner) <= key < len(owner):
+            return owner[key]
+    return MISSING
+
+
+def items(value: Any) -> Any:
+    return attributes(value).get("data") if is_a(value, UserDict) else value
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return found if type(found) is dict else {}
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if owner is MISSING:
+        return MISSING
+    own = attributes(owner)
+    for table in (own, *(own.get(key) for key in ("_modules", "_parameters", "_buffers"))):
+        if is_a(table, dict) and name in table:  # type: ignore[operator]
+            return table[name]  # type: ignore[index]
+    if is_a(items(owner), dict) and inspect.getattr_static(owner, name, MISSING) is MISSING:
+        return dict.get(items(owner), name, MISSING)
+    slot = inspect.getattr_static(type(owner), name, None)
+    if isinstance(slot, types.MemberDescriptorType):
+        return getattr(owner, name, MISSING)
+    return MISSING
+
+
+def loop_names(place: Place) -> list[str]:
+    """The variables of the loops that the frame is in, outermost first."""
+    targets: list[ast.AST] = []
+    own = place.function.rpartition(".")[2]
+    for node in _around(tree(place), place.line):
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) and node.name == own:
+            targets.clear()
+        elif isinstance(node, (ast.For, ast.AsyncFor)):
+            # In the header, the variables still hold the last round's values.
+            if place.line > (node.iter.end_lineno or 0) or _in_body(node, place):
+                targets.append(node.target)
+        elif isinstance(node, ast.While):
+            counters = (step.target for step in node.body if isinstance(step, ast.AugAssign))
+            tested = {name.id for name in ast.walk(node.test) if isinstance(name, ast.Name)}
+            targets += [name for name in counters if getattr(name, "id", None) in tested]
+        elif isinstance(node, _COMPREHENSIONS) and _in_comprehension(node, place):
+            targets += [generator.target for generator in node.generators]
+    return [n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)]
+
+
+def _in_body(loop: ast.For | ast.AsyncFor, place: Place) -> bool:
+    body = loop.body[0]
+    return bool(place.span and (place.span[0], place.span[2]) >= (body.lineno, body.col_offset))
+
+
+def _in_comprehension(node: Any, place: Place) -> bool:
+    if place.span is None:
+        return False
+    start, end = (place.span[0], place.span[2]), (place.span[1], place.span[3])
+    return (node.lineno, node.col_offset) < start and end < (node.end_lineno, node.end_col_offset)

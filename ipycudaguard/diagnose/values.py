@@ -1,0 +1,170 @@
+"""Describes the values of a tensor of any size, one chunk at a time, on the host."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ipycudaguard.checks.demand import Demand, chunks, read, unexpanded
+from ipycudaguard.diagnose.context import dtype_name
+from ipycudaguard.report import Example, Histogram, Number, Offender, Window
+
+_MOST_EXAMPLES = 32
+_MOST_BAD_VALUES = 8
+_MOST_COUNTED = 4096  # distinct bad values
+_BINS = 32
+_ROWS, _COLUMNS = 5, 9
+
+
+def number(value: float) -> Number:
+    """A value as strict JSON can hold it."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return int(value) if isinstance(value, bool) else value
+
+
+def spell(value: Number | None) -> str:
+    if isinstance(value, float):
+        # Six digits would show 1.0000001 as 1, which is allowed.
+        short = f"{value:.6g}"
+        return short if float(short) == value or float(short) != 1 else repr(value)
+    return "NaN" if value == "nan" else str(value)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the tensor is dense, real and not empty, so that it has a range."""
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex())
+        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and tensor.numel() > 0
+        and tensor.untyped_storage().nbytes() > 0
+        and (tensor.dtype in _REDUCIBLE)
+    )
+
+
+_REDUCIBLE = frozenset(
+    (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+) | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+def extent(tensor: Tensor) -> tuple[float, float] | None:
+    """The least and greatest value. Both are NaN if any value is."""
+    if not has_values(tensor):
+        return None
+    tensor = unexpanded(tensor.detach())
+    parts = [tensor] if tensor.is_contiguous() else chunks(tensor)
+    ends = read([end for part in parts for end in part.aminmax()])
+    return (math.nan, math.nan) if any(map(math.isnan, ends)) else (min(ends), max(ends))
+
+
+def seen(ends: tuple[float, float] | None) -> list[Number] | None:
+    return None if ends is None else [number(ends[0]), number(ends[1])]
+
+
+def is_finite(tensor: Tensor) -> bool:
+    ends = extent(tensor) if tensor.is_floating_point() else None
+    return ends is None or all(map(math.isfinite, ends))
+
+
+def on_host(tensor: Tensor) -> np.ndarray:
+    wide = torch.float64 if tensor.is_floating_point() else torch.int64
+    return tensor.detach().cpu().to(wide).numpy()
+
+
+def _judge(
+    demand: Demand, part: Tensor, bad: Tensor | None, only: Tensor | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The values, which of them the kernel reads, and which are bad."""
+    values = np.atleast_1d(on_host(part))
+    used = np.ones(values.shape, bool) if only is None else only.cpu().numpy().reshape(values.shape)
+    if demand.exempt is not None:
+        used = used & (values != demand.exempt)
+    if bad is not None:
+        return values, used, bad.cpu().numpy().reshape(values.shape)
+    good = np.isfinite(values) if demand.finite else values == values
+    if demand.low is not None:
+        good &= values >= demand.low
+    if demand.high is not None:
+        good &= values <= demand.high
+    return values, used, used & ~good
+
+
+def _scan(demand: Demand) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    masks = [itertools.repeat(None) if m is None else chunks(m) for m in (demand.bad, demand.only)]
+    for part, bad, only in zip(chunks(demand.tensor), *masks, strict=False):
+        values, used, wrong = _judge(demand, part, bad, only)
+        yield values.ravel(), used.ravel(), wrong.ravel()
+
+
+def describe(demand: Demand, name: str | None, device: str) -> Offender:
+    tensor = demand.tensor
+    count, start, firsts = 0, 0, list[int]()
+    ends: list[float] = []
+    good_ends: list[float] = []
+    commonest: Counter[Number] = Counter()
+    for values, used, bad in _scan(demand):
+        count += int(bad.sum())
+        firsts += (np.flatnonzero(bad)[: _MOST_EXAMPLES - len(firsts)] + start).tolist()
+        start += len(values)
+        ends += _ends(values[used & (values == values)])
+        good_ends += _ends(values[used & ~bad & np.isfinite(values)])
+        distinct, counts = np.unique(values[bad], return_counts=True)
+        top = np.argsort(-counts, kind="stable")[:_MOST_COUNTED]
+        commonest.update(
+            dict(zip(map(number, distinct[top].tolist()), counts[top].tolist(), strict=True))
+        )
+        commonest = Counter(dict(commonest.most_common(_MOST_COUNTED)))
+    bounds = [demand.low, demand.high]
+    empty = demand.low is not None and demand.high is not None and demand.high < demand.low
+    return Offender(
+        name,
+        list(tensor.shape),
+        dtype_name(tensor),
+        device,
+        valid=None if empty or bounds == [None, None] else list(bounds),
+        seen=seen((min(ends), max(ends))) if ends else None,
+        bad_count=count,
+        examples=[_example(demand, first) for first in firsts],
+        histogram=_histogram(demand, good_ends, commonest.most_common(_MOST_BAD_VALUES)),
+    )
+
+
+def _ends(values: np.ndarray) -> list[float]:
+    return [values.min().item(), values.max().item()] if values.size else []
+
+
+def _histogram(demand: Demand, good: list[float], bad: list[tuple[Number, int]]) -> Histogram:
+    low = min(good, default=0) if demand.low is None else demand.low
+    high = max(low, max(good, default=0) if demand.high is None else demand.high)
+    whole = not demand.tensor.is_floating_point()
+    width = high - low + whole or 1
+    bins = int(min(_BINS, width)) if whole else _BINS
+    counts = np.zeros(bins, np.int64)
+    for values, used, wrong in _scan(demand) if good else ():
+        shares = (values[used & ~wrong & np.isfinite(values)] - float(low) + whole / 2) / width
+        counts += np.bincount((shares * bins).astype(np.int64).clip(0, bins - 1), minlength=bins)
+    return Histogram([low, high], counts.tolist(), [v for v, _ in bad], [n for _, n in bad])
+
+
+def _example(demand: Demand, flat: int) -> Example:
+    shape = demand.tensor.shape
+    position = [int(place) for place in np.unravel_index(flat, shape)] if shape else []
+    origin, view = position[:-2], list[int | slice](position[:-2])
+    for place, size, most in zip(
+        position[-2:], shape[-2:], (_ROWS, _COLUMNS)[-len(shape) :], strict=False
+    ):
+        origin.append(max(0, min(place - most // 2, size - most)))
+        view.append(slice(origin[-1], origin[-1] + most))
+    bad, only = (None if m is None else m[tuple(view)] for m in (demand.bad, demand.only))
+    values, _, wrong = _judge(demand, demand.tensor[tuple(view)], bad, only)
+    rows = [[number(value) for value in row] for row in np.atleast_2d(values).tolist()]
+    window = Window(origin, rows, np.atleast_2d(wrong).tolist())
+    return Example(position, number(demand.tensor[tuple(position)].item()), window)
