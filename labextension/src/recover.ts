@@ -1,0 +1,73 @@
+/** Save what survives a dead GPU context, restart the kernel, and bring it back. */
+
+import { Dialog, showDialog } from '@jupyterlab/apputils';
+import type { CodeCell } from '@jupyterlab/cells';
+import type { NotebookPanel } from '@jupyterlab/notebook';
+import { OutputArea, OutputAreaModel } from '@jupyterlab/outputarea';
+
+import { isReady } from './kernel';
+
+const recovering = new WeakSet<NotebookPanel>();
+
+/** What the two magics print is added to `cell`, where the list of lost variables stays at hand. */
+export async function recover(panel: NotebookPanel, cell: CodeCell): Promise<void> {
+  if (recovering.has(panel)) {
+    return;
+  }
+  recovering.add(panel);
+  try {
+    if ((await isReady(panel)) && (await saveAndConfirm(panel, cell))) {
+      await panel.sessionContext.restartKernel();
+      if (await isReady(panel)) {
+        const { area } = await run(panel, '%cudaguard restore');
+        append(area, cell);
+        area.dispose();
+      }
+    }
+  } finally {
+    recovering.delete(panel);
+  }
+}
+
+async function saveAndConfirm(panel: NotebookPanel, cell: CodeCell): Promise<boolean> {
+  const { area, ok } = await run(panel, '%cudaguard recover');
+  // A cell queued behind the save would make work that the file does not hold.
+  let ranSince = false;
+  const watch = (_: unknown, message: { header: { msg_type: string } }) => {
+    ranSince ||= message.header.msg_type === 'execute_input';
+  };
+  panel.sessionContext.iopubMessage.connect(watch);
+  const outputs = area.model.toJSON();
+  const { button } = await showDialog({
+    title: ok ? 'Saved. Restart the kernel and restore?' : 'Nothing was saved, so the kernel stays',
+    body: area,
+    buttons: ok
+      ? [Dialog.cancelButton(), Dialog.warnButton({ label: 'Restart and restore' })]
+      : [Dialog.okButton()],
+  });
+  panel.sessionContext.iopubMessage.disconnect(watch);
+  if (!ok || !button.accept) {
+    return false;
+  }
+  if (ranSince) {
+    return saveAndConfirm(panel, cell);
+  }
+  if (!cell.isDisposed) {
+    outputs.forEach(output => cell.model.outputs.add(output));
+  }
+  return true;
+}
+
+async function run(panel: NotebookPanel, code: string): Promise<{ area: OutputArea; ok: boolean }> {
+  const model = new OutputAreaModel({ trusted: true });
+  const area = new OutputArea({ model, rendermime: panel.content.rendermime });
+  area.addClass('cg-recovery');
+  const reply = await OutputArea.execute(code, area, panel.sessionContext);
+  return { area, ok: reply?.content.status === 'ok' };
+}
+
+function append(area: OutputArea, cell: CodeCell): void {
+  if (!cell.isDisposed) {
+    area.model.toJSON().forEach(output => cell.model.outputs.add(output));
+  }
+}
