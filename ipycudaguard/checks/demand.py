@@ -103,7 +103,8 @@ def _probe(demand: Demand) -> Sequence[Tensor]:
             return tensor.aminmax()
         return [end for part in chunks(tensor) for end in part.aminmax()]
     if demand.only is None:
-        parts = ((part, part == demand.exempt) for part in chunks(tensor))
+        exempt = demand.exempt or 0
+        parts = ((part, part.eq(exempt)) for part in chunks(tensor))
     else:
         parts = ((p, ~only) for p, only in zip(chunks(tensor), chunks(demand.only), strict=True))
     # Every range that skips values holds 0, so 0 can stand in for them.

@@ -134,12 +134,12 @@ def _kernel(target: Target, original: Any) -> Callable[..., Any]:
         finally:
             _thread.covered = False
 
-    _hide_from_dynamo(checked_kernel.__code__)
+    hide_from_dynamo(checked_kernel.__code__)
     return checked_kernel
 
 
 @functools.cache
-def _hide_from_dynamo(code: Any) -> None:
+def hide_from_dynamo(code: Any) -> None:
     """Without this, an eager op after a graph break would have its check compiled."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))

@@ -127,7 +127,7 @@ _MEANINGS = (
         "deterministic index write, or `torch._assert_async`",
     ),
 )
-_COMPILED = re.compile(r"index out of bounds: (?P<lower>0 <= )?.*?(?: < (?P<size>\d+)L*)?$")
+_COMPILED = re.compile(r"index out of bounds: .*?(?: < (?P<size>\d+)L*)?$")
 
 
 def meaning(condition: str) -> str | None:
@@ -135,5 +135,5 @@ def meaning(condition: str) -> str | None:
         if match["size"] is None:
             return f"{_INDEX} in a compiled kernel"
         size = int(match["size"][:30])
-        return f"{_INDEX} in a compiled kernel: the dimension has size {size}, so {size - 1} is the last"
+        return f"{_INDEX} in a compiled kernel, for a dimension of size {size}"
     return next((words for pattern, words in _MEANINGS if re.search(pattern, condition)), None)

@@ -1,9 +1,8 @@
-"""What surrounds a fault: its line, module, loop variables and operands. Reads no tensor's values."""
+"""What surrounds a fault: its line, module, loop variables and operands. Reads no values."""
 
 from __future__ import annotations
 
 import itertools
-import numbers
 import os
 import types
 from collections.abc import Iterator
@@ -62,21 +61,25 @@ def operand(name: str, value: Any) -> Operand:
     if is_a(value, np.ndarray):
         return Operand(name, list(value.shape), str(value.dtype), "cpu", type=kind)
     summary = _scalar(value)
-    if is_a(value, (list, tuple, dict)) and type(value).__len__ is not None:
-        length = next(base for base in (list, tuple, dict) if is_a(value, base)).__len__(value)  # type: ignore[attr-defined]
+    if is_a(value, (list, tuple, dict)):
+        length = len(value)
         summary = f"{length} item{'' if length == 1 else 's'}"
-    elif is_a(value, numbers.Number) and summary is None:
-        summary = kind
     return Operand(name, type=kind, summary=summary)
 
 
 def line_operands(
     stack: list[Place], scope: Scope, names: Names, tensors_only: bool
 ) -> list[Operand]:
+    return [operand(*pair) for pair in line_values(stack, scope, names, tensors_only)]
+
+
+def line_values(
+    stack: list[Place], scope: Scope, names: Names, tensors_only: bool
+) -> list[tuple[str, Any]]:
     """Those of the cell's line, then of the innermost line of the user's, then of the innermost."""
     main = culprit(stack, scope)
     inner = next((place for place in reversed(stack) if place.user), None)
-    found: dict[str, Operand] = {}
+    found: dict[str, Any] = {}
     listed: set[int] = set()
     for place in {id(p): p for p in (main, inner, *stack[-1:]) if p}.values():
         for name, value in itertools.chain.from_iterable(map(_opened, syntax.operands(place))):
@@ -89,8 +92,8 @@ def line_operands(
                 known = names.of(value) if tensor else None
                 name = known if known and "." in known else f"{name} in {place.function}"
             listed.add(id(value))
-            found.setdefault(name, operand(name, value))
-    return list(found.values())[:MOST_OPERANDS]
+            found.setdefault(name, value)
+    return list(found.items())[:MOST_OPERANDS]
 
 
 def _opened(pair: tuple[str, Any]) -> Iterator[tuple[str, Any]]:

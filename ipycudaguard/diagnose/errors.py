@@ -39,7 +39,8 @@ def context_error() -> BaseException | None:
 def _devices() -> list[int]:
     if not torch.cuda.is_initialized():
         return []
-    return [n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return list(filter(has_context, range(torch.cuda.device_count())))
 
 
 def _synchronise(device: int) -> RuntimeError | None:

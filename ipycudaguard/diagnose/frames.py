@@ -75,11 +75,11 @@ def places(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[P
     found, hidden = [], False
     for frame, line, instruction in frames:
         code = frame.f_code
-        # A module that hides itself from tracebacks hides the libraries that it calls, too.
+        # Our frames, and a module that hides from tracebacks, hide the libraries they call.
         hides = frame.f_globals.get("__tracebackhide__") is True
         user = is_users(frame, scope) and not hides
-        hidden = hides or (hidden and not user)
-        if hidden or is_ours(code.co_filename):
+        hidden = hides or is_ours(code.co_filename) or (hidden and not user)
+        if hidden:
             continue
         span = None
         if user and instruction >= 0:
@@ -122,7 +122,7 @@ def locate(report: Report, stack: list[Place], scope: Scope) -> None:
 
 def _source(place: Place) -> list[SourceLine]:
     first, last, start, end = place.span or (place.line, place.line, 0, 0)
-    lines = []
+    lines: list[SourceLine] = []
     numbers = range(max(1, place.line - _LINES_BEFORE), min(last, place.line + _LINES_AFTER) + 1)
     for number in numbers:
         text = linecache.getline(place.file, number).rstrip()

@@ -24,6 +24,9 @@ from ipycudaguard.report import GuardError, Report
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Each is told of every fault, while its tensors are as they were.
+observers: list[Callable[[StoppedLaunch, Scene], None]] = []
+
 _latest: list[Report] = []
 
 
@@ -59,7 +62,7 @@ class StoppedLaunch(GuardError, metaclass=_PerFault):
         return f"GuardError({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _error, (self.raises, self.report)
+        return error_for, (self.report, self.raises)
 
 
 def _error_class(raises: Errors, report: Report | None) -> type[StoppedLaunch]:
@@ -67,16 +70,15 @@ def _error_class(raises: Errors, report: Report | None) -> type[StoppedLaunch]:
     return cast(type[StoppedLaunch], _PerFault("GuardError", (StoppedLaunch, *raises), members))
 
 
-def _error(raises: Errors, report: Report | None) -> StoppedLaunch:
+def error_for(report: Report | None, raises: Errors) -> StoppedLaunch:
     return _error_class(raises, report)()
 
 
-copyreg.pickle(
-    _PerFault,
-    lambda kind: (
-        "StoppedLaunch" if kind is StoppedLaunch else (_error_class, (kind.raises, kind.written))
-    ),  # type: ignore[attr-defined]
-)
+def _reduce_class(kind: Any) -> Any:
+    return "StoppedLaunch" if kind is StoppedLaunch else (_error_class, (kind.raises, kind.written))
+
+
+copyreg.pickle(_PerFault, _reduce_class)
 
 
 class checking:
@@ -154,14 +156,14 @@ def _callers_globals() -> dict[str, Any]:
     return frame.f_globals
 
 
-def current_stack(scope: Scope, owner: int) -> list[frames.Place]:
+def current_stack(scope: Scope, owner: int | None = None) -> list[frames.Place]:
     """This thread's frames, beneath those of the thread that it works for."""
     own = frames.live(sys._getframe())
     others = sys._current_frames()
     del others[threading.get_ident()]
     waiting = [f for f in others.values() if f.f_code.co_name == "_engine_run_backward"]
     outermost = own[0][0].f_code.co_name
-    caller = others.get(owner)
+    caller = others.get(owner or 0)
     if waiting and torch._C._current_graph_task_id() != -1 and outermost != "_bootstrap":
         caller = caller if caller in waiting else waiting[0]
     if owner == threading.get_ident():
@@ -174,11 +176,13 @@ def _stop(scope: Scope, owner: int, fault: Fault) -> StoppedLaunch:
     small = tensor.numel() <= CHUNK
     with unchecked():
         values = tensor.detach().to("cpu", copy=True) if small else tensor.detach()
-    error = _error(fault.raises, None)
+    error = error_for(None, fault.raises)
     stack = current_stack(scope, owner)
-    error.scene = Scene(
-        fault, values, stack, scope, node and node.name(), node and node._sequence_nr()
-    )
+    error.scene = Scene(fault, values, stack, scope)
+    if node is not None:
+        error.scene.backward, error.scene.sequence_nr = node.name(), node._sequence_nr()
+    for observe in observers:
+        observe(error, error.scene)
     if not small:
         _ = error.report  # too large to copy, so it is described before it can change
     return error

@@ -67,7 +67,7 @@ def _layout(tensor: Tensor) -> list[tuple[int, int]]:
 
 
 def _same_elements(held: Tensor, operand: Tensor) -> bool:
-    return held.storage_offset() == operand.storage_offset() and _layout(held) == _layout(operand)
+    return held.data_ptr() == operand.data_ptr() and _layout(held) == _layout(operand)
 
 
 def _reshaped(name: str, held: Tensor, operand: Tensor) -> Held:
@@ -100,7 +100,7 @@ def _as_view(name: str, held: Tensor, operand: Tensor) -> Held | None:
 
 def _slicings(held: Tensor, operand: Tensor) -> Iterator[tuple[int | slice, ...]]:
     """Ways to slice `held` that start at the operand's first element and have its sizes."""
-    offset, starts = operand.storage_offset() - held.storage_offset(), [0] * held.dim()
+    offset, starts = int(operand.storage_offset() - held.storage_offset()), [0] * held.dim()
     for dim in sorted(range(held.dim()), key=held.stride, reverse=True):
         if held.stride(dim) and held.size(dim) > 1:
             starts[dim], offset = divmod(offset, held.stride(dim))

@@ -130,7 +130,7 @@ def _explain_assert(report: Report) -> None:
     elif first:
         kernel = "A kernel" if first.function in ("", "unknown") else f"`{first.function[:80]}`"
         report.headline = f"{kernel} failed its assert `{first.condition[:200]}` on the GPU"
-    if report.hints or report.replay:
+    if report.hints or report.replay or report.trace:
         return
     if first and "compiled kernel" in (first.meaning or ""):
         cause = "Checks cannot see into a compiled kernel. Run eagerly, they name the value."

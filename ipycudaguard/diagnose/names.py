@@ -111,8 +111,8 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
 
 def modules_on(stack: list[Place]) -> list[Module]:
     """The modules whose methods are running, innermost first."""
-    selves = (place.locals.get("self") for place in reversed(stack))
-    return list({id(own): own for own in selves if is_a(own, Module)}.values())  # type: ignore[misc]
+    selves: Iterator[Any] = (place.locals.get("self") for place in reversed(stack))
+    return list({id(own): own for own in selves if is_a(own, Module)}.values())
 
 
 def innermost_module(stack: list[Place], names: Names) -> tuple[str | None, Module | None]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -27,8 +29,8 @@ class Scene:
     values: Tensor  # the offending tensor, as it was
     stack: list[Place]
     scope: Scope
-    backward: str | None  # the autograd node that was running
-    sequence_nr: int | None  # and its number, by which a trace finds the forward line
+    backward: str | None = None  # the autograd node that was running
+    sequence_nr: int | None = None  # and its number, by which a trace finds the forward line
 
 
 def explain(scene: Scene) -> Report:
@@ -41,7 +43,9 @@ def explain(scene: Scene) -> Report:
     report.gpu = "usable" if devices or torch.cuda.is_initialized() else "unused"
     names = surround(report, scene.stack, scene.scope)
 
-    held = holder.find(original, scene.values, names) if original.numel() else None
+    held = None
+    with _optional(report, "the tensor's name"):
+        held = holder.find(original, scene.values, names)
     name = held.name if held else _library_name(original, scene.stack, report)
     if demand.total is None:
         demand = _as_held(demand, held) if held else demand
@@ -65,8 +69,19 @@ def explain(scene: Scene) -> Report:
         report.notes.append(f"It happened during backward, in `{scene.backward}`.")
     if demand.exempt is not None and demand.role == "class":
         report.notes.append(f"The label {demand.exempt} is also allowed: the loss skips it.")
-    report.hints = hints_for(Evidence(report, fault, demand, names, scene.stack, scene.backward))
+    with _optional(report, "hints"):
+        evidence = Evidence(report, fault, demand, names, scene.stack, scene.backward)
+        report.hints = hints_for(evidence)
     return report
+
+
+@contextmanager
+def _optional(report: Report, what: str) -> Iterator[None]:
+    """The user's objects can raise anything, and that must not cost the rest of the report."""
+    try:
+        yield
+    except Exception as error:
+        report.notes.append(f"The search for {what} failed with {type(error).__name__}.")
 
 
 def _tensors(fault: Fault) -> list[tuple[str, Tensor]]:
@@ -87,7 +102,8 @@ def _operand(
     if name and report.offender:
         found.shape, found.seen = report.offender.shape, report.offender.seen
     elif argument not in ("out", "output", "grad_input"):  # those hold nothing yet
-        found.seen = values.seen(values.extent(tensor))
+        with _optional(report, f"the range of `{found.name}`"):
+            found.seen = values.seen(values.extent(tensor))
     return found
 
 

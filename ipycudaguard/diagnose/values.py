@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -62,7 +63,16 @@ def extent(tensor: Tensor) -> tuple[float, float] | None:
     tensor = unexpanded(tensor.detach())
     parts = [tensor] if tensor.is_contiguous() else chunks(tensor)
     ends = read([end for part in parts for end in part.aminmax()])
-    return (math.nan, math.nan) if any(map(math.isnan, ends)) else (min(ends), max(ends))
+    return functools.reduce(union, zip(ends[::2], ends[1::2], strict=True), None)
+
+
+def union(
+    one: tuple[float, float] | None, other: tuple[float, float] | None
+) -> tuple[float, float] | None:
+    ends = [*(one or ()), *(other or ())]
+    if any(map(math.isnan, ends)):
+        return math.nan, math.nan
+    return (min(ends), max(ends)) if ends else None
 
 
 def seen(ends: tuple[float, float] | None) -> list[Number] | None:

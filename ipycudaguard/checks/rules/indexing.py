@@ -53,7 +53,7 @@ def _bag(a: Arguments, cuda: bool) -> list[Demand]:
     if cuda and offsets.numel():  # its kernel takes the first offset to be 0
         read = torch.arange(len(offsets), device=offsets.device) > 0
         bounds = offsets_into("offsets", offsets, len(indices), "indices")
-        bounds.only = read
+        bounds.only = read | (offsets == 0)
         return [bounds, never_decreasing("offsets", offsets * read), *rows]
     bounds = offsets_into("offsets", offsets, len(indices), "indices")
     return [bounds, never_decreasing("offsets", offsets), *rows]

@@ -1,4 +1,4 @@
-"""Advice from evidence. A hint is one small function that returns None unless its evidence holds."""
+"""Advice from evidence. A hint is one small function, which gives None without evidence."""
 
 from __future__ import annotations
 

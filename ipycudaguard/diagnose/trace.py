@@ -1,0 +1,263 @@
+"""Watches every op of a replay, to say where a bad value came from."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ipycudaguard.checks.demand import Demand
+from ipycudaguard.checks.rule import INDEX_TYPES
+from ipycudaguard.checks.wrapping import hide_from_dynamo, unchecked
+from ipycudaguard.diagnose import frames, guard, holder, values
+from ipycudaguard.diagnose.context import MOST_OPERANDS, line_values, operand, surround
+from ipycudaguard.diagnose.errors import context_error
+from ipycudaguard.diagnose.lineage import MOST_OPS, Input, Lineage, Node, Site, layout_of
+from ipycudaguard.diagnose.names import Names
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.diagnose.stopped import Scene
+from ipycudaguard.report import Hint, Number, Report, Step
+
+_APPLY = torch.autograd.Function.apply.__code__
+_UNINITIALISED = ("empty", "new_empty", "resize")
+_OVERWRITES = frozenset({"copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_"})
+
+
+@contextmanager
+def tracing(scope: Scope, stop_before: int | None = None) -> Iterator[Trace]:
+    """Trace the block. `stop_before` is the `failed_launch` of an earlier run of the same code."""
+    trace = Trace(scope, stop_before)
+    guard.observers.append(trace.observe)
+    try:
+        with _Mode(trace):
+            yield trace
+    except Exception as error:
+        trace.recall(error)
+        raise
+    finally:
+        guard.observers.remove(trace.observe)
+
+
+class _Mode(TorchDispatchMode):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+        hide_from_dynamo(_Mode.__torch_dispatch__.__code__)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # PyTorch's way to do so imports the compiler, and adds frames to each stack
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.trace.launch(func, args, kwargs or {})
+
+
+class Trace:
+    """`failed_launch` is the ordinal of the op that killed the context, if one did."""
+
+    def __init__(self, scope: Scope, stop_before: int | None) -> None:
+        self.failed_launch: int | None = None
+        self._scope, self._stop_before = scope, stop_before
+        self._ordinals = itertools.count()
+        self._lineage = Lineage()
+        self._forward_sites: OrderedDict[int, Site] = OrderedDict()
+        self._fault: tuple[type[guard.StoppedLaunch], list[Step]] | None = None
+        self._recalled: dict[str, list[Number] | None] = {}
+        with unchecked():
+            for named in Names([], scope).instances(Tensor):
+                tensor = named.value
+                if values.has_values(tensor) and not self._lineage.maker(tensor):
+                    node = Node(None, values.extent(tensor), tensor.dtype, layout_of(tensor))
+                    node.variable = named.name
+                    self._lineage.record(tensor, node)
+
+    def annotate(self, report: Report) -> None:
+        if self._fault and self._fault[0].written is report:
+            report.trace = self._fault[1]
+        for tensor in report.tensors if report.kind == "device" else ():
+            tensor.seen = tensor.seen or self._recalled.get(tensor.name)
+
+    def observe(self, error: guard.StoppedLaunch, scene: Scene) -> None:
+        with unchecked():
+            steps = self._lineage.steps(scene.fault.demand)
+        forward = (
+            self._forward_sites.get(scene.sequence_nr) if scene.sequence_nr is not None else None
+        )
+        if forward:
+            text = f"The forward pass made `{scene.backward}` here."
+            steps.append(Step(text, frame=forward.frame()))
+        site = self._site()
+        text = f"`{scene.fault.op}` was stopped before it read the value."
+        in_backward = scene.backward and not (site and site.function.endswith("backward"))
+        place = frames.culprit(scene.stack, self._scope) if in_backward or not site else None
+        frame = place.frame() if place else site.frame() if site else None
+        self._fault = type(error), [*steps, Step(text, scene.fault.op, frame)]
+
+    def recall(self, error: Exception) -> None:
+        """Keep the last known ranges of the failed line's tensors.
+
+        Triton and pybind11 kernels bypass the dispatcher, so no rerun can stop just before them.
+        """
+        with unchecked():
+            stack = frames.places(frames.unwound(error.__traceback__), self._scope)
+            for name, value in line_values(stack, self._scope, Names(stack, self._scope), True):
+                self._recalled[name] = values.seen(self._lineage.recorded_extent(value))
+
+    def launch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, schema = func.overloadpacket.__name__, getattr(func, "_schema", None)
+        if schema is None:
+            return func(*args, **kwargs)
+        given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+        written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        site = self._site()
+        operands = [(key, t) for key, value in given.items() for t in _tensors(value)]
+        self._note_forward(site, operands)
+        with unchecked():
+            on_device = any(tensor.is_cuda for _, tensor in operands)
+            ordinal = next(self._ordinals) if on_device else None
+            if ordinal is not None and ordinal == self._stop_before:
+                raise guard.error_for(self._report_before(func, operands), (RuntimeError,))
+            # Reading the operands also waits, so an earlier failure is not blamed on this op.
+            unread = {key for key in written if key in kwargs or name in _OVERWRITES}
+            views = func.is_view and name not in ("to", "reshape", "contiguous", "flatten")
+            inputs = [
+                (t, self._input(key, t)) for key, t in operands if key not in unread and not views
+            ]
+        try:
+            result = func(*args, **kwargs)
+            with unchecked():
+                if on_device and not views:
+                    torch.cuda.synchronize()
+                self._record(name, given, written, result, inputs, site)
+        except RuntimeError:
+            if self.failed_launch is None and context_error():
+                self.failed_launch = ordinal
+            raise
+        return result
+
+    def _note_forward(self, site: Site | None, operands: list[tuple[str, Tensor]]) -> None:
+        """Autograd numbers a node just before it calls the op, or a Function's `forward`."""
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in operands)):
+            frame: FrameType | None = sys._getframe()
+            while frame is not None and frame.f_code is not _APPLY:
+                frame = frame.f_back
+            site = self._site(frame) if frame else None
+        if site:
+            number = torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+            self._forward_sites.setdefault(number, site)
+            if len(self._forward_sites) > MOST_OPS:
+                self._forward_sites.popitem(last=False)
+
+    def _input(self, argument: str, tensor: Tensor) -> Input:
+        maker = self._lineage.maker(tensor)
+        blank = maker is not None and (maker.op or "").startswith(_UNINITIALISED)
+        return Input(argument, None if blank else values.extent(tensor), maker)
+
+    def _record(
+        self,
+        name: str,
+        given: dict[str, Any],
+        written: list[str],
+        result: Any,
+        inputs: list[tuple[Tensor, Input]],
+        site: Site | None,
+    ) -> None:
+        running = torch._C._current_autograd_node()
+        backward = False
+        if running is not None and not (site and site.function.endswith("backward")):
+            forward = self._forward_sites.get(running._sequence_nr())
+            site, backward = forward or site, forward is not None
+        changed = [tensor for key in written for tensor in _tensors(given.get(key))]
+        made = [
+            t for t in _tensors(result) if not self._lineage.maker(t) and not _aliases(t, given)
+        ]
+        outputs = _tensors(result) if name == "lift_fresh" else changed + made
+        for place, tensor in enumerate(outputs):
+            if not values.has_values(tensor) or (
+                name == "lift_fresh" and self._lineage.maker(tensor)
+            ):
+                continue
+            own = inputs
+            if name.startswith(("_foreach_", "_fused_")):  # parallel lists: one item of each
+                lists = (v for v in given.values() if isinstance(v, (list, tuple)) and v)
+                peers = {id(v[place % len(v)]) for v in lists}
+                own = [pair for pair in inputs if id(pair[0]) in peers]
+            links = [link for _, link in own]
+            extent = None if name.startswith(_UNINITIALISED) else values.extent(tensor)
+            earlier = self._lineage.maker(tensor)
+            if earlier and tensor.nbytes < tensor.untyped_storage().nbytes():
+                links.append(Input("self", earlier.extent, earlier))  # the part left as it was
+                extent = values.union(extent, earlier.extent)
+            layout = layout_of(tensor) if not earlier or len(links) == len(own) else ()
+            node = Node(name, extent, tensor.dtype, layout, site, backward, inputs=tuple(links))
+            self._lineage.record(tensor, node)
+
+    def _site(self, frame: FrameType | None = None) -> Site | None:
+        inner, cell_line = None, None
+        frame = frame or sys._getframe()
+        while frame is not None and cell_line is None:
+            file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+            if inner is None and not (frames.is_ours(file) or module.partition(".")[0] == "torch"):
+                inner = frame
+            if file == self._scope.filename:
+                cell_line = frame.f_lineno
+            frame = frame.f_back
+        if inner is None:
+            return None
+        code, user = inner.f_code, frames.is_users(inner, self._scope)
+        return Site(code.co_filename, inner.f_lineno or 0, code.co_qualname, user, cell_line)
+
+    def _report_before(self, func: Any, operands: list[tuple[str, Tensor]]) -> Report:
+        op = str(func.overloadpacket).removeprefix("aten.")
+        report = Report("device", f"`{op}` failed on the GPU", op=op, gpu="usable")
+        report.device = next(str(tensor.device) for _, tensor in operands if tensor.is_cuda)
+        report.notes.append("The replay stopped just before that launch, to read its operands.")
+        names = surround(report, guard.current_stack(self._scope), self._scope)
+        operands = operands[:MOST_OPERANDS]
+        for argument, tensor in operands:
+            held = holder.find(tensor, tensor, names)
+            report.tensors.append(operand(held.name if held else argument, tensor))
+            report.tensors[-1].seen = values.seen(values.extent(tensor))
+        self._suspect(report, [tensor for _, tensor in operands])
+        site = self._site()
+        report.trace.append(Step(f"`{op}` was next.", op, site.frame() if site else None))
+        return report
+
+    def _suspect(self, report: Report, tensors: list[Tensor]) -> None:
+        """Point out an integer operand that could index no dimension of any other."""
+        pairs = list(zip(report.tensors, tensors, strict=True))
+        for found, tensor in pairs:
+            sizes = [(n, o.name) for o, t in pairs if t is not tensor for n in t.shape[:1]]
+            extent = values.extent(tensor) if tensor.dtype in INDEX_TYPES else None
+            if not extent or not sizes or (extent[0] >= 0 and extent[1] < max(sizes)[0]):
+                continue
+            size, table = max(sizes)
+            cause = (
+                f"`{found.name}` runs from {extent[0]} to {extent[1]}, and `{table}` has {size} "
+                f"rows. If it indexes them, it must stay within 0 to {size - 1}."
+            )
+            report.hints.append(Hint("index-range", cause))
+            report.trace = self._lineage.steps(Demand(found.name, tensor, 0, size - 1, ""))
+            return
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _aliases(tensor: Tensor, given: dict[str, Any]) -> bool:
+    others = (other for value in given.values() for other in _tensors(value))
+    return values.has_values(tensor) and any(
+        values.has_values(other) and other.untyped_storage() is tensor.untyped_storage()
+        for other in others
+    )
