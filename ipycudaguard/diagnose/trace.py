@@ -26,7 +26,6 @@ from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.stopped import Scene
 from ipycudaguard.report import Hint, Number, Report, Step
 
-_APPLY = torch.autograd.Function.apply.__code__
 _UNINITIALISED = ("empty", "new_empty", "resize")
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_"})
 
@@ -146,12 +145,10 @@ class Trace:
     def _note_forward(self, site: Site | None, operands: list[tuple[str, Tensor]]) -> None:
         """Autograd numbers a node just before it calls the op, or a Function's `forward`."""
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in operands)):
-            frame: FrameType | None = sys._getframe()
-            while frame is not None and frame.f_code is not _APPLY:
-                frame = frame.f_back
-            site = self._site(frame) if frame else None
+            caller = _caller_of_apply()
+            site = self._site(caller) if caller else None
         if site:
-            number = torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+            number = torch._C._autograd._get_sequence_nr() - 1
             self._forward_sites.setdefault(number, site)
             if len(self._forward_sites) > MOST_OPS:
                 self._forward_sites.popitem(last=False)
@@ -247,6 +244,16 @@ class Trace:
             report.hints.append(Hint("index-range", cause))
             report.trace = self._lineage.steps(Demand(found.name, tensor, 0, size - 1, ""))
             return
+
+
+def _caller_of_apply() -> FrameType | None:
+    """The frame that applied the custom Function whose `forward` is running, if one is."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return None  # `apply` turns forward-mode gradients off
+    for frame, _, _ in reversed(frames.live(sys._getframe())):
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
+            return frame.f_back
+    return None
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -53,10 +53,19 @@ def _assertion(a: Arguments, cuda: bool) -> list[Demand]:
 
 
 def _pool_samples(a: Arguments, cuda: bool) -> list[Demand]:
-    samples = a["random_samples"]
-    headline = "`{op}` needs samples from 0 to 1, but {name} holds {value}"
-    # PyTorch's own half-precision samples can round up to 1.
-    return [Demand("random_samples", samples, 0, 1, headline, "value")]
+    samples, count = a["random_samples"], len(a["output_size"])
+    outside = torch.zeros_like(samples, dtype=torch.bool)
+    axes = zip(a["self"].shape[-count:], a["kernel_size"], a["output_size"], strict=True)
+    for axis, (size, window, outputs) in enumerate(axes):
+        # The kernel's own arithmetic. It is safe for most samples outside 0 to 1, too.
+        column = 1 - axis if count == 2 else axis
+        sample = samples[..., column, None].to(torch.promote_types(samples.dtype, torch.float32))
+        step = (size - window) / max(outputs - 1, 1)
+        places = torch.arange(outputs - 1, device=samples.device)
+        starts = ((places + sample) * step).trunc() - (sample * step).trunc()
+        outside[..., column] = ((starts < 0) | (starts > size - window)).any(-1)
+    headline = "The sample {value} puts a pooling window outside the input"
+    return [Demand("random_samples", samples, None, None, headline, "value", bad=outside)]
 
 
 RULES = (
@@ -100,7 +109,7 @@ RULES = (
     Rule(
         "fractional_max_pool2d fractional_max_pool3d",
         "`fractional_max_pool2d(_random_samples=)`",
-        "0 ≤ sample ≤ 1",
+        "each sample keeps its windows inside the input",
         _pool_samples,
     ),
 )
