@@ -11,6 +11,7 @@ from ipycudaguard.ui.markdown import render_markdown
 from ipycudaguard.ui.markup import ROOT_CLASSES, Content, Markup, join, prose, stylesheet, tag
 
 VALUES = "Values"
+_STATIC = "This is a saved report. Its other buttons need the kernel that made it."
 
 # Only the browser can reach the clipboard, and only during the click. `navigator.clipboard` is
 # missing over plain HTTP, which is how many reach a GPU machine; the copy command is not.
@@ -39,7 +40,7 @@ def render_html(report: Report) -> str:
     page = [
         head(report),
         sections,
-        tag("div.cg-actions", copy_button(report)),
+        tag("div.cg-actions", copy_button(report), tag("span.cg-quiet", _STATIC)),
         footer(report),
     ]
     return join(stylesheet(), tag("div", page, **{"class": f"{ROOT_CLASSES} cg-report cg-static"}))
@@ -87,9 +88,9 @@ def panes(report: Report) -> Iterator[tuple[str, Markup]]:
         yield wording.log_title(report), _log(report)
 
 
-def footer(report: Report, kept: bool = False) -> Markup:
+def footer(report: Report) -> Markup:
     notes = (tag("p.cg-note", prose(note)) for note in report.notes)
-    return join(notes, tag("p.cg-quiet", wording.outcome(report, kept)))
+    return join(notes, tag("p.cg-quiet", wording.outcome(report)))
 
 
 def copy_button(report: Report) -> Markup:
@@ -122,7 +123,7 @@ def _hint(hint: Hint) -> Markup:
 def _examples(offender: Offender) -> Content:
     if not offender.examples:
         return None
-    listed = tag("p.cg-quiet", "Bad values: ", prose(wording.positions(offender)), ".")
+    listed = tag("p.cg-quiet.cg-positions", "Bad values: ", prose(wording.positions(offender)), ".")
     return [
         tag("p.cg-caption", prose(wording.example_caption(offender, 0))),
         values.window(offender.examples[0]),

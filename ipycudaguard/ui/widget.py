@@ -21,6 +21,11 @@ _MODES: dict[str, Mode] = {
 }
 _NO_WORKER = "Replay and Keep apply to cells that ran under `%%cudaguard`."
 
+# ipywidgets keeps a widget until it is closed, and a kernel never learns that an output was
+# cleared. Older reports turn into their static form.
+LIVE_LIMIT = 20
+_live: list[widgets.Widget] = []
+
 
 def report_widget(report: Report, actions: Actions | None) -> widgets.Widget:
     parts = [_html(stylesheet(), html.head(report))]
@@ -29,8 +34,20 @@ def report_widget(report: Report, actions: Actions | None) -> widgets.Widget:
         if report.offender and report.offender.examples:
             bodies[html.VALUES] = _box("cg-pane", bodies[html.VALUES], *_stepper(report.offender))
         parts.append(widgets.Tab(list(bodies.values()), titles=list(bodies)).add_class("cg-tabs"))
-    parts += _Controls(report, actions).parts
-    return _box(f"{ROOT_CLASSES} cg-report cg-live", *parts)
+    controls = _Controls(report, actions)
+    card = _box(f"{ROOT_CLASSES} cg-report cg-live", *parts, *controls.parts)
+    whole = _box("cg-with-replay", card, controls.output)
+    _live.append(whole)
+    if len(_live) > LIVE_LIMIT:
+        _close(_live.pop(0))
+    return whole
+
+
+def _close(widget: widgets.Widget) -> None:
+    widget.close()
+    owned = [getattr(widget, name, None) for name in ("layout", "style")]
+    for part in filter(None, [*getattr(widget, "children", ()), *owned]):
+        _close(part)
 
 
 def _html(*content: Content) -> widgets.HTML:
@@ -82,10 +99,10 @@ class _Controls:
         }
         self._mode = widgets.Dropdown(options=_MODES, description="Replay mode")
         self._status, self._footer = widgets.HTML(), widgets.HTML()
-        self._output = widgets.Output().add_class("cg-replayed")
+        self.output = widgets.Output()
         replay, keep = self._buttons.values()
         row = _box("cg-actions", replay, self._mode, keep, _html(html.copy_button(report)))
-        self.parts = [row, self._status, self._footer, self._output]
+        self.parts = [row, self._status, self._footer]
         self._refresh()
         if actions:
             actions.watch(self._refresh)
@@ -127,9 +144,9 @@ class _Controls:
             self._answer = ""
             return
         answer = ""
-        with self._output:
+        with self.output:
             if action == "replay":
-                self._output.clear_output()
+                self.output.clear_output()
                 self._refresh()
                 self._actions.replay(self._mode.value)
             else:

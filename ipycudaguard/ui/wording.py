@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -71,15 +72,15 @@ def context(report: Report) -> str:
         ", ".join(filter(None, [line, loop and f"with {loop}"])),
         f"in `{report.module}`" if unnamed else "",
         " ".join(filter(None, [op, report.device and f"on {report.device}"])),
-        report.signal,
+        "" if report.signal and report.signal in report.headline else report.signal,
         "stopped before the launch" if checked else "",
     ]
     return " · ".join(filter(None, parts))
 
 
-def outcome(report: Report, kept: bool = False) -> str:
+def outcome(report: Report) -> str:
     """What became of the variables and of the GPU."""
-    rolled_back = report.state == "rolled_back" and not kept
+    rolled_back = report.state == "rolled_back"
     if rolled_back:
         variables = "Your variables are as they were before the "
         variables += "replay" if report.replay else "cell"
@@ -94,9 +95,7 @@ def outcome(report: Report, kept: bool = False) -> str:
 
 
 def offender_facts(offender: Offender) -> dict[str, str]:
-    size = 1
-    for length in offender.shape:
-        size *= length
+    size = math.prod(offender.shape)
     facts = {
         "tensor": offender.name or "(unnamed)",
         "shape": str(offender.shape),

@@ -96,7 +96,7 @@ class Renderer extends Panel implements IRenderMime.IRenderer {
       this.live = null;
     } else if (!this.live && model.trusted && WIDGET in model.data && mimeTypes.includes(WIDGET)) {
       this.live = this.addRendering(WIDGET, model);
-      this.observer.observe(this.live.node, { childList: true });
+      this.observer.observe(this.live.node, { childList: true, subtree: true });
     }
     const hasView = Boolean(this.live?.node.querySelector('.cg-live'));
     this.live?.toggleClass('cg-waiting', !hasView);

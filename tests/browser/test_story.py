@@ -1,0 +1,101 @@
+"""The product from end to end in JupyterLab, on a real GPU if there is one, else the simulated."""
+
+from playwright.sync_api import expect
+
+from browser.lab import button
+
+MODEL = """
+    import torch
+    table = torch.nn.Embedding(10, 4).to("cuda")
+    batches = [torch.tensor(ids, device="cuda") for ids in ([[1, 2], [3, 4]], [[5, 10], [10, 6]])]
+    done = []
+"""
+LOOP = """
+    for step, ids in enumerate(batches):
+        total = table(ids).sum().item()
+        done.append(step)
+"""
+
+
+def test_fail_inspect_keep_fix_rerun(lab, gpu_kernel):
+    fix = "table = torch.nn.Embedding(11, 4).to('cuda')"
+    lab.open([MODEL, f"\n    %%cudaguard{LOOP}", fix], kernel=gpu_kernel)
+    lab.run(0, 1)
+    report = lab.output(1).locator(".cg-live").first
+    expect(report.locator(".cg-headline")).to_contain_text("table")
+    expect(report).to_contain_text("Line 3, with step = 1")
+    expect(report.locator(".cg-span")).to_have_text("table(ids)")
+    expect(report.locator(".cg-facts")).to_contain_text("0 … 9")
+    expect(report).to_contain_text("as they were before the cell, and the GPU is usable")
+    button(report, "Next ›").click()
+    expect(report).to_contain_text("bad value 2 of 2: 10, at [1, 0]")
+    assert lab.value("done") == "[]"
+
+    report.get_by_label("Replay mode").select_option("and trace the bad value")
+    button(report, "Replay").click()
+    expect(lab.output(1).locator(".cg-verdict")).to_have_text("Replay with a trace: reproduced")
+    expect(lab.output(1).locator(".cg-trace")).to_be_visible()
+    lab.wait_for_idle()
+    assert lab.value("done") == "[]"
+
+    lab.run(1)
+    button(report, "Keep the work so far").click()
+    expect(report).to_contain_text("Your variables hold what the cell did")
+    expect(button(report, "Keep the work so far")).to_be_disabled()
+    assert lab.value("done") == "[0]"
+
+    lab.run(2, 1)
+    expect(lab.output(1).locator(".cg-report")).to_have_count(0)
+    expect(lab.replay_button(1)).to_have_count(0)
+    assert lab.value("done, table.weight.device.type") == "([0, 0, 1], 'cuda')"
+
+
+def test_a_plain_cell_kills_the_context_and_the_work_is_recovered(lab, gpu_kernel):
+    lab.open([MODEL, "notes = {'best': [0.25]}\nbest = notes['best']", LOOP], kernel=gpu_kernel)
+    lab.run(0, 1, 2)
+    output = lab.output(2)
+    expect(output.locator(".cg-notice")).to_contain_text("table")
+    expect(button(output, "Recover and restart")).to_be_enabled()
+
+    button(output, "Find the cause").click()
+    question = output.locator(".jp-Stdin-input")
+    expect(question).to_be_visible()
+    expect(output).to_contain_text("import torch")
+    expect(output.locator(".cg-report")).to_have_count(0)
+    question.fill("y")
+    question.press("Enter")
+    report = output.locator(".cg-live")
+    expect(report).to_contain_text("with step = 1")
+    expect(report.locator(".cg-facts")).to_contain_text("5 … 10")
+    lab.wait_for_idle()
+
+    process = lab.value("__import__('os').getpid()")
+    button(output, "Recover and restart").click()
+    expect(lab.dialog).to_contain_text("table")
+    button(lab.dialog, "Cancel").click()
+    assert lab.value("__import__('os').getpid()") == process
+
+    button(output, "Recover and restart").click()
+    button(lab.dialog, "Restart and restore").click()
+    expect(output).to_contain_text("Restored")
+    assert lab.value("__import__('os').getpid()") != process
+    assert lab.value("best is notes['best'], best, done") == "(True, [0.25], [0])"
+    assert lab.value("table") == "NameError"
+    assert lab.value("torch.ones(2, device='cuda').sum().item()") == "2.0"
+    expect(button(output, "Recover and restart")).to_be_disabled()
+
+
+def test_a_save_that_fails_never_restarts_the_kernel(lab):
+    refuse = """
+        def cudaguard(line):
+            raise OSError("No space left on device")
+        get_ipython().register_magic_function(cudaguard)
+        precious = 1
+    """
+    lab.open([refuse])
+    lab.run(0)
+    lab.page.evaluate("() => { window.jupyterapp.commands.execute('ipycudaguard:recover'); }")
+    expect(lab.dialog).to_contain_text("No space left on device")
+    expect(button(lab.dialog, "Restart and restore")).to_have_count(0)
+    button(lab.dialog, "Ok").click()
+    assert lab.value("precious") == "1"
