@@ -1,0 +1,1 @@
+"""The template and its workers, and the channel to them."""

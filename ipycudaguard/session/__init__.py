@@ -1,0 +1,1 @@
+"""The kernel's side: guarding a cell, its history, replay and recovery."""

@@ -1,0 +1,97 @@
+"""The recovery file. It is a stored format: every later release must read each version.
+
+Version 1 is a header (magic, version, the index's offset, size and xxh3-64), the blobs, and then
+the index: a pickle of built-in types only. docs/recovery.md describes the index.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import struct
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import xxhash
+
+from ipycudaguard.session.options import GuardRefused
+from ipycudaguard.state.decode import Parcel
+from ipycudaguard.state.memory import CHUNK, Arena, Blob
+
+VERSION = 1
+_MAGIC = b"ipycudaguard"
+_HEADER = struct.Struct("<12sIQQQ")
+
+
+def write(path: Path, pack: Callable[[Arena], Parcel], facts: dict[str, Any]) -> None:
+    """The file appears whole and verified, or the old one stays."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    fd, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # mode 0600
+    arena = Arena(fd, _HEADER.size)
+    try:
+        parcel = pack(arena)
+        blobs = {index: tuple(blob) for index, blob in parcel.blobs.items()}
+        contents = {"labels": parcel.labels, "values": parcel.values, "records": parcel.records}
+        index = pickle.dumps(facts | contents | {"blobs": blobs}, protocol=5)
+        with open(fd, "r+b", closefd=False) as file:
+            digest = xxhash.xxh3_64_intdigest(index)
+            file.write(_HEADER.pack(_MAGIC, VERSION, arena.end, len(index), digest))
+            file.seek(arena.end)
+            file.write(index)
+        os.fsync(fd)
+        read(Path(draft))
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+
+
+def read(path: Path) -> tuple[Parcel, Arena, dict[str, Any]]:
+    """Checks every byte before it returns."""
+    arena = Arena(os.open(path, os.O_RDONLY))
+    status = os.fstat(arena.fd)
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise GuardRefused(
+            f"{path} belongs to another user, or others may write to it. Restoring runs the code "
+            "in it, so nothing was restored."
+        )
+    with open(arena.fd, "rb", closefd=False) as file:
+        header = file.read(_HEADER.size)
+        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+            raise GuardRefused(f"{path} is not a recovery file. Nothing was restored.")
+        _, version, offset, length, digest = _HEADER.unpack(header)
+        if version != VERSION:
+            raise GuardRefused(
+                f"{path} has format version {version}, and this release of ipycudaguard reads "
+                f"version {VERSION}. Nothing was restored."
+            )
+        if offset + length != status.st_size:
+            _damaged(path, "its length is wrong")
+        file.seek(offset)
+        if xxhash.xxh3_64_intdigest(data := file.read(length)) != digest:
+            _damaged(path, "its index fails its checksum")
+        index = _PlainUnpickler(io.BytesIO(data)).load()
+        blobs = {at: Blob(*blob) for at, blob in index.pop("blobs").items()}
+        for blob in blobs.values():
+            file.seek(blob.offset)
+            hasher = xxhash.xxh3_128()
+            for start in range(0, blob.size, CHUNK):
+                hasher.update(file.read(min(CHUNK, blob.size - start)))
+            if hasher.intdigest() != blob.digest:
+                _damaged(path, "a tensor's bytes fail their checksum")
+    parcel = Parcel(index.pop("values"), index.pop("labels"), index.pop("records"), [], blobs)
+    return parcel, arena, index
+
+
+def _damaged(path: Path, how: str) -> NoReturn:
+    raise GuardRefused(f"{path} is damaged: {how}. Nothing was restored.")
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("builtins", "complex"):
+            raise pickle.UnpicklingError(f"an index holds no {module}.{name}")
+        return complex

@@ -1,0 +1,49 @@
+"""A cell's text, turned into Python whose line numbers are the editor's."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import types
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+
+from ipycudaguard.session.history import Source
+from ipycudaguard.worker.messages import Cell
+
+
+def prepare(shell: Any, source: Source, number: int) -> Cell:
+    """Raises SyntaxError as a plain cell would."""
+    body = source.body
+    blank = body[: len(body) - len(body.lstrip())].count("\n")  # which the transform strips
+    header = "\n" * (source.offset - 1) + "#%%cudaguard\n" if source.offset else ""
+    text = header + "\n" * blank + shell.transform_cell(body)
+    filename = shell.compile.cache(text, number, raw_code=f"{text}\n# guarded")
+    awaits = bool(_compile(shell, text, filename).co_flags & inspect.CO_COROUTINE)
+    quiet = DisplayHook.semicolon_at_end_of_expression(text)
+    return Cell(text, filename, number, "none" if quiet else shell.ast_node_interactivity, awaits)
+
+
+def code_of(shell: Any, cell: Cell) -> types.CodeType:
+    return _compile(shell, cell.source, cell.filename)
+
+
+def _compile(shell: Any, text: str, filename: str) -> types.CodeType:
+    flags = shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    code: types.CodeType = compile(text, filename, "exec", flags, dont_inherit=True)
+    return code
+
+
+def shell_options(shell: Any) -> dict[str, Any]:
+    """What the worker's shell needs to behave like this one."""
+    return {
+        "class": type(shell).__name__,
+        "sections": [name for name in shell.config if name.endswith("App")],
+        "kernel": hasattr(shell, "kernel"),
+        "traits": {trait: getattr(shell, trait) for trait in ("colors", "automagic")},
+        "xmode": shell.InteractiveTB.mode,
+        "future flags": shell.compile.flags,
+        "cell numbers": shell.compile._filename_map,
+        "formats": list(shell.display_formatter.active_types),
+    }

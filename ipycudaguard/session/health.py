@@ -1,0 +1,30 @@
+"""The state of the kernel's own CUDA context."""
+
+from __future__ import annotations
+
+import sys
+
+from ipycudaguard.session.options import GuardRefused
+
+
+def has_context() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and hasattr(torch, "cuda") and torch.cuda.is_initialized())
+
+
+def context_error() -> str | None:
+    """What killed the context, or None. This waits for the device, and creates no context."""
+    if not has_context():
+        return None
+    from ipycudaguard.diagnose import errors  # which imports torch
+
+    error = errors.context_error()
+    return str(error).strip().partition("\n")[0] if error else None
+
+
+def require_context() -> None:
+    if error := context_error():
+        raise GuardRefused(
+            f"Nothing ran: the kernel's own CUDA context is dead ({error}). `%cudaguard replay` "
+            "finds the cause, and `%cudaguard recover` saves what survives for after a restart."
+        )

@@ -1,0 +1,63 @@
+"""The cells that this kernel has run. Auto-load imports this, so it stays light."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import Any
+
+_HEADER = re.compile(r"\s*%%cudaguard(?:[ \t]+(?P<flags>[^\n]*))?\r?(?:\n|$)")
+_COMMAND = re.compile(r"\s*%cudaguard\b")
+
+
+class Source:
+    """A cell's text, split at its `%%cudaguard` line. `flags` is None if it has none."""
+
+    def __init__(self, raw: str) -> None:
+        header = _HEADER.match(raw)
+        self.raw = raw
+        self.flags = header and (header["flags"] or "")
+        self.body = raw[header.end() :] if header else raw
+        self.offset = raw[: len(raw) - len(self.body)].count("\n")
+
+    @property
+    def is_command(self) -> bool:
+        """Whether the cell speaks to the guard, and so must not be put under it."""
+        return any(map(_COMMAND.match, self.raw.splitlines()))
+
+
+class Entry:
+    """One cell's run."""
+
+    def __init__(self, raw: str, number: int, cell_id: str | None) -> None:
+        self.source, self.number, self.cell_id = Source(raw), number, cell_id
+        self.seconds = 0.0
+        self.error: str | None = None
+        # The failed line, counted from the start of the body.
+        self.line: int | None = None
+        self.rolled_back = False
+        self._start = time.monotonic()
+
+    def finish(self, error: BaseException | None) -> None:
+        self.seconds = time.monotonic() - self._start
+        if error is not None:
+            self.error = type(error).__name__
+
+    def locate(self, line: int) -> None:
+        """Take the line from a traceback, where IPython has dropped a plain cell's blank lines."""
+        body = self.source.body
+        blank = body[: len(body) - len(body.lstrip())].count("\n")
+        self.line = line + blank if self.source.flags is None else line - self.source.offset
+
+
+def failed_line(error: BaseException, namespace: dict[str, Any]) -> int | None:
+    """The innermost line that an error passed through in the cell which it ended."""
+    filename, line, entry = None, None, error.__traceback__
+    while entry:
+        code = entry.tb_frame.f_code
+        if entry.tb_frame.f_globals is namespace and code.co_name == "<module>":
+            filename = code.co_filename
+        if code.co_filename == filename:
+            line = entry.tb_lineno
+        entry = entry.tb_next
+    return line

@@ -1,0 +1,51 @@
+"""Checks in the kernel itself: nothing is copied, and nothing is rolled back."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ipycudaguard.diagnose.guard import checking, find_report
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.session import cells
+from ipycudaguard.session.guard import Failure, Session
+from ipycudaguard.session.history import Source
+from ipycudaguard.session.options import Options
+from ipycudaguard.worker.tracebacks import without_our_frames
+
+
+async def run(session: Session, source: Source, options: Options, result: Any) -> bool:
+    """Stands in for the shell's `run_ast_nodes`, and like it returns whether the cell failed."""
+    shell = session.shell
+    cell = cells.prepare(shell, source, session.number)
+    tree = shell.transform_ast(shell.compile.ast_parse(cell.source, cell.filename))
+    usual: Callable[..., None] = shell.showtraceback
+
+    def showtraceback(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        error = (exc_tuple or sys.exc_info())[1]
+        if error is not None and (report := find_report(error)):
+            failed = session.fail(report, Failure(source, options, session.entry))
+            exc_tuple = type(failed), failed, None
+        elif error is not None:
+            without_our_frames(error)
+        usual(exc_tuple, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        if options.checks:
+            stack.enter_context(checking(Scope(shell.user_ns, cell.filename)))
+        overridden = "showtraceback" in vars(shell)
+        shell.showtraceback = showtraceback
+        stack.callback(
+            lambda: (
+                setattr(shell, "showtraceback", usual)
+                if overridden
+                else delattr(shell, "showtraceback")
+            )
+        )
+        return bool(
+            await type(shell).run_ast_nodes(
+                shell, tree.body, cell.filename, cell.interactivity, shell.compile, result
+            )
+        )

@@ -1,0 +1,79 @@
+"""How the kernel's modules differ from one worker's."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from ipycudaguard.process.channel import Channel
+from ipycudaguard.state import patches, settings
+from ipycudaguard.state.provenance import is_own, module_dict
+from ipycudaguard.state.watch import MISSING, Path, Watch, peek
+
+
+class Comparison:
+    def __init__(self, watch: Watch, channel: Channel) -> None:
+        self.watch, self.channel = watch, channel
+        self.told: dict[str, int] = {}
+        self._differing: dict[str, set[Path]] = {}
+        self._patched: dict[str, list[Path]] = {}
+        self._versions: dict[str, Any] = {}
+
+    def libraries(self) -> tuple[set[Path], list[Path]]:
+        """The libraries' slots that differ, and those of them that the worker should be given."""
+        snapshots = self.watch.snapshots
+        changed = [
+            name
+            for name in self.watch.modules()
+            if self.told.get(name) != snapshots[name].digest and not is_own(name)
+        ]
+        self._ask(changed, {})
+        return self._collect([name for name in self._differing if not is_own(name)])
+
+    def own(self, names: list[str]) -> tuple[set[Path], list[Path]]:
+        """The same for the user's modules, which the worker imports only when a cell needs them."""
+        names = [name for name in names if name in self.watch.snapshots]
+        self._ask(names, {name: module_dict(sys.modules[name])["__file__"] for name in names})
+        differing, patched = self._collect(names)
+        for name in names:
+            patched += patches.state_slots(self.watch.snapshots[name].slots())
+        return differing, patched
+
+    def upgrades(self) -> list[str]:
+        """A sentence, once, for each library that has changed on disk since the kernel's import."""
+        said = [
+            f"The kernel has {name} {peek((name, '__version__'))}, but the worker imported "
+            f"{version} from disk. Results may differ until the kernel is restarted."
+            for name, version in self._versions.items()
+        ]
+        self._versions.clear()
+        return said
+
+    def _ask(self, names: list[str], files: dict[str, str]) -> None:
+        digests = {name: self.watch.snapshots[name].digest for name in names}
+        answer = self.channel.call("compare", settings.capture(settings.EARLY), digests, files)
+        self.told |= digests
+        for name, theirs in answer.items():
+            self._differing.pop(name, None)
+            if theirs is None or name not in self.watch.snapshots:
+                continue
+            ours = self.watch.snapshots[name].fingerprints()
+            paths = [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
+            self._differing[name] = set(paths)
+            self._patched[name] = [
+                path
+                for path in paths
+                # A class that differs travels whole, and one that the worker lacks has no slots.
+                if (len(path) == 2 or (path[:2] in theirs and path[:2] not in paths))
+                and patches.is_patch(path, peek(path), theirs.get(path))
+            ]
+            version = (name, "__version__")
+            if version in paths and version in theirs and "." not in name and not is_own(name):
+                if peek(version) is not MISSING:
+                    self._versions[name] = theirs[version][2]
+
+    def _collect(self, names: Iterable[str]) -> tuple[set[Path], list[Path]]:
+        names = [name for name in names if name in self._differing]
+        differing = set().union(*(self._differing[name] for name in names))
+        return differing, [path for name in names for path in self._patched[name]]

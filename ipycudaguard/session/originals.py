@@ -1,0 +1,186 @@
+"""The kernel's objects for one cell: which of them the cell can reach, and their snapshot."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import re
+import types
+from collections import Counter
+from typing import Any
+
+import xxhash
+
+from ipycudaguard.session.libraries import Comparison
+from ipycudaguard.state import patches, settings
+from ipycudaguard.state.atlas import Atlas
+from ipycudaguard.state.calls import PROXY
+from ipycudaguard.state.decode import Parcel
+from ipycudaguard.state.encode import Walk
+from ipycudaguard.state.kinds import Description, Inline, Unmovable, is_a
+from ipycudaguard.state.lost import WAY_OUT
+from ipycudaguard.state.provenance import home, is_own, is_users
+from ipycudaguard.state.reach import Mentions, mentions
+from ipycudaguard.state.reducers.code import FUNCTION
+from ipycudaguard.state.replica import Replica
+from ipycudaguard.state.watch import MISSING, Path
+from ipycudaguard.worker.messages import Bindings
+from ipycudaguard.worker.proxy import SPECIAL_METHODS
+
+# IPython's record of inputs and outputs, which holds on to every result.
+BOOKKEEPING = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|__\w+__|_exit_code")
+SHELL_BUILTINS = ("get_ipython", "exit", "quit", "open")
+
+
+class Originals(Replica):
+    stays = True
+
+    def __init__(self, atlas: Atlas) -> None:
+        super().__init__(atlas)
+        self.namespace: dict[str, Any] = atlas.specials["namespace"]
+        # Each variable as the worker has it.
+        self.sent: dict[str, Any] = {}
+        self.own_modules: set[str] = set()
+
+    def stand_in(self, value: object, unmovable: Unmovable) -> Description:
+        cls = type(value)
+        methods = (name for name in SPECIAL_METHODS if any(name in vars(c) for c in cls.__mro__))
+        named = next(filter(None, map(self.atlas.name, cls.__mro__)))
+        index = self.table.indexes.get(id(value), -1)
+        return Description(PROXY, (index, cls.__name__, Inline(named), Inline(methods)))
+
+    def substitute(self, index: int) -> object:
+        reason = self.failures[index].replace("{", "{{").replace("}", "}}")
+        self.notes.append((index, f"{{}} could not be rebuilt in the kernel ({reason}). {WAY_OUT}"))
+        return super().substitute(index)
+
+    def sizes(self, indexes: Any) -> Counter[str]:
+        """The bytes of tensors and arrays, by the variable that reaches them first."""
+        sizes: Counter[str] = Counter()
+        for index in indexes:
+            sizes[self.table.root(index)] += self.memory(index).size
+        return sizes
+
+    def release(self) -> None:
+        """Hold nothing, even if a traceback still holds this object."""
+        self.atlas.on_own_module = lambda name: None
+        vars(self).clear()
+
+
+class Shipment:
+    """Gathers variables, and all that their code names in turn, into one parcel."""
+
+    def __init__(self, originals: Originals, comparison: Comparison) -> None:
+        self.originals, self.comparison = originals, comparison
+        self.namespace, self.atlas = originals.namespace, originals.atlas
+        self.walk, self.parcel, self.bindings = Walk(originals), Parcel(), Bindings()
+        self.walk.observe = self._observe
+        self.atlas.on_own_module = self._own_module
+        self._deleted: set[str] = set()
+        self._variables: list[int] = []
+        self._bound: list[int] = []
+
+    def reach(self, found: Mentions, but: frozenset[str] | set[str] = frozenset()) -> None:
+        names = (found.read - but) | {w for w in found.words if found.reads_text or self._light(w)}
+        if found.everything:
+            names |= {name for name in self.namespace if not BOOKKEEPING.fullmatch(name)}
+        for name in sorted(names):
+            self.variable(name)
+        self._deleted |= found.deleted
+        for module in sorted(found.imports):
+            for loaded in filter(is_own, self.atlas.watch.modules()):
+                if f"{loaded}.".startswith(f"{module}.") or module.startswith(f"{loaded}."):
+                    self._own_module(loaded)
+
+    def variable(self, name: str) -> None:
+        value = self.namespace.get(name, MISSING)
+        shell = self.atlas.specials["shell"]
+        stock = name in SHELL_BUILTINS and shell.user_ns_hidden.get(name) is value
+        if value is MISSING or stock or name in self.originals.sent:
+            return
+        self.originals.sent[name] = value
+        self.bindings.variables[name] = self._add(name, value)
+        if self.atlas.special(value) in ("namespace", "main", "shell"):
+            self.reach(Mentions(everything=True))
+        elif type(value) in (set, frozenset) and _order_depends_on_process(value):
+            self.walk.note(
+                value,
+                "{} is a set of strings, which the worker may iterate in another order than the "
+                "kernel. Use `sorted(...)` where the order matters.",
+            )
+
+    def slots(self, paths: list[Path]) -> None:
+        for path in paths:
+            if path not in self.bindings.slots:
+                value = patches.read(path)
+                at = None if value is MISSING else self._add(".".join(path), value)
+                self.bindings.slots[path] = at
+
+    def assignments(self, wanted: set[patches.Target]) -> None:
+        """Add what the notebook's cells have assigned to in libraries."""
+        found = sorted(patches.assigned(wanted, self.namespace, self.atlas))
+        self.atlas.differing.update(path for path, inside in found if not inside)
+        self.slots([path for path, inside in found if not inside])
+        for path in (path for path, inside in found if inside):
+            self._add(".".join(path), patches.read(path))
+
+    def mark_variables(self) -> None:
+        """What has been gathered up to here is what `digest` covers."""
+        self.walk.drain()
+        self._variables = list(self.walk.records)
+        self._bound = list(self.bindings.variables.values())
+
+    def settings(self, overrides: dict[str, Any]) -> None:
+        for name, value in (settings.capture(settings.LATE) | overrides).items():
+            self.bindings.settings[name] = self._add(name, value)
+
+    def finish(self) -> None:
+        self.walk.drain()
+        unsent = self._deleted - self.originals.sent.keys()
+        self.bindings.deleted = sorted(unsent & self.namespace.keys())
+        self.originals.owners |= self.walk.owners
+
+    def digest(self) -> int:
+        """Of the variables' state as it was sent, to tell whether a replay starts from it too."""
+        records, blobs = self.parcel.records, self.parcel.blobs
+        hasher = xxhash.xxh3_128()
+        for at in self._bound:
+            hasher.update(marshal.dumps(self.parcel.values[at], 2))
+        for index in self._variables:
+            hasher.update(
+                marshal.dumps((records[index], index in blobs and blobs[index].digest), 2)
+            )
+        return hasher.intdigest()
+
+    def _add(self, label: str, value: object) -> int:
+        self.parcel.labels.append(label)
+        self.parcel.values.append(self.walk.root(label, value))
+        return len(self.parcel.values) - 1
+
+    def _light(self, name: str) -> bool:
+        """Whether a variable costs nothing to send, in case a library looks it up by name."""
+        value = self.namespace.get(name, MISSING)
+        if is_a(value, types.ModuleType):
+            return not is_own(value.__name__)
+        return type(value) in (bool, int, float) or (is_a(value, type) and not is_users(value))
+
+    def _observe(self, value: Any, description: Description) -> None:
+        if description.kind is FUNCTION:
+            if value.__globals__ is self.namespace:
+                self.reach(mentions(value.__code__))
+            elif is_own(home(value)):
+                self._own_module(home(value))
+
+    def _own_module(self, name: str) -> None:
+        known = self.originals.own_modules
+        if name not in known:
+            names = [module for module in patches.own_imports(name) if module not in known]
+            known.update(names)
+            differing, patched = self.comparison.own(names)
+            self.atlas.differing |= differing
+            self.slots(patched)
+
+
+def _order_depends_on_process(members: set[Any]) -> bool:
+    fixed = os.environ.get("PYTHONHASHSEED", "").isdigit()
+    return len(members) > 1 and type(next(iter(members))) is str and not fixed

@@ -1,0 +1,216 @@
+"""Saves the variables that survive a dead CUDA context, and brings them back after a restart."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import sys
+import time
+import types
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ipycudaguard.session import archive, cells, health
+from ipycudaguard.session.attendant import Interrupts
+from ipycudaguard.session.guard import Session
+from ipycudaguard.session.options import GuardRefused
+from ipycudaguard.session.originals import BOOKKEEPING
+from ipycudaguard.session.room import size
+from ipycudaguard.state.atlas import Atlas, specials
+from ipycudaguard.state.decode import Parcel, references
+from ipycudaguard.state.encode import Walk
+from ipycudaguard.state.kinds import Description, Record, is_a
+from ipycudaguard.state.lost import LOST
+from ipycudaguard.state.reach import mentions
+from ipycudaguard.state.reducers.code import CODE
+from ipycudaguard.state.replica import Replica, no_collection
+from ipycudaguard.state.watch import MISSING
+
+_ON_DEVICE = "its values were on the GPU"
+_MOST_NAMES = 30
+
+
+class _Survivors(Replica):
+    stays = True
+
+    def __init__(self, session: Session, dead: bool) -> None:
+        watch = session.pool.watch
+        watch.retake(watch.stale())
+        super().__init__(Atlas(watch, specials(session.shell)))
+        watch.release_own()
+        self.dead = dead
+
+    def divert(self, value: Any, walk: Walk) -> Description | None:
+        storage = self.dead and is_a(value, sys.modules["torch"].UntypedStorage)
+        return Description(LOST, (_ON_DEVICE, False)) if storage and value.is_cuda else None
+
+
+def _spread(records: dict[int, Record], reasons: dict[int, str]) -> dict[int, str]:
+    """Whatever holds a lost object is lost too: half an object is worse than none."""
+    holders = defaultdict(list)
+    for index, (_, args, content) in records.items():
+        for child in (*references(args), *references(content)):
+            holders[child].append(index)
+    # Device memory first, since that is the reason the user expects.
+    for start in sorted(reasons, key=lambda index: reasons[index] != _ON_DEVICE):
+        pending = [start]
+        while pending:
+            fresh = [holder for holder in holders[pending.pop()] if holder not in reasons]
+            reasons |= dict.fromkeys(fresh, reasons[start])
+            pending += fresh
+    return reasons
+
+
+def survey(session: Session) -> tuple[dict[str, Any], dict[str, str]]:
+    """The variables that can be saved, and the reason for each that cannot."""
+    shell = session.shell
+    variables = {
+        name: value
+        for name, value in shell.user_ns.items()
+        if not BOOKKEEPING.fullmatch(name) and shell.user_ns_hidden.get(name, MISSING) is not value
+    }
+    walk = Walk(_Survivors(session, dead=bool(health.context_error())))
+    with no_collection():
+        roots = {name: walk.root(name, value) for name, value in variables.items()}
+        walk.drain()
+    causes = {
+        index: args[0] if args[0] == _ON_DEVICE else f"a {args[0]} cannot be saved"
+        for index, (kind, args, _) in walk.records.items()
+        if kind == LOST.name
+    }
+    reasons = _spread(walk.records, causes)
+    lost = {n: reasons[at[0]] for n, at in roots.items() if type(at) is tuple and at[0] in reasons}
+    return {name: value for name, value in variables.items() if name not in lost}, lost
+
+
+def _names(names: Any) -> str:
+    listed = [f"`{name}`" for name in names]
+    more = f" and {len(listed) - _MOST_NAMES} more" if len(listed) > _MOST_NAMES else ""
+    return ", ".join(listed[:_MOST_NAMES]) + more or "none"
+
+
+def _without_modules(variables: dict[str, Any]) -> list[str]:
+    return [name for name, value in variables.items() if not is_a(value, types.ModuleType)]
+
+
+def death_notice(session: Session, error: str) -> str:
+    saved, lost = survey(session)
+    on_device = [name for name, reason in lost.items() if reason == _ON_DEVICE]
+    return (
+        f"This kernel's CUDA context is dead ({error}), and only a restart brings it back. "
+        "Launches are asynchronous, so the line in the traceback may be innocent: the fault can "
+        "lie before it, or in an earlier cell.\n\n"
+        f"- Values lost with the GPU's memory: {_names(on_device)}\n"
+        f"- Surviving: {_names([*_without_modules(saved), *(n for n in lost if n not in on_device)])}"
+        "\n\n`%cudaguard replay` reruns this kernel's cells with checks on, to find the cause. "
+        "`%cudaguard recover` saves what survives, for `%cudaguard restore` after the restart."
+    )
+
+
+def _makers(session: Session) -> dict[str, str]:
+    """The last cell that assigned to each name."""
+    makers = {}
+    for entry in session.history:
+        if not entry.rolled_back:
+            with contextlib.suppress(SyntaxError, ValueError):
+                cell = cells.prepare(session.shell, entry.source, entry.number)
+                lines = entry.source.body.splitlines()
+                for name in mentions(cells.code_of(session.shell, cell)).stored:
+                    line = next((line.strip() for line in lines if name in line), "")
+                    makers[name] = f"cell [{entry.number}]: `{line[:80].replace('`', '')}`"
+    return makers
+
+
+def _folder(shell: Any) -> Path:
+    return Path(shell.ipython_dir, "cudaguard")
+
+
+def default_path(shell: Any) -> Path:
+    """A restart keeps the kernel's connection file, so its name tells notebooks apart."""
+    owner = shell.config.get("IPKernelApp", {}).get("connection_file") or shell.starting_dir
+    return _folder(shell) / f"{xxhash.xxh3_64_hexdigest(str(owner).encode())}.recovery"
+
+
+def recover(session: Session, path: Path) -> str:
+    saved, lost = survey(session)
+    makers = _makers(session)
+    losses = [
+        f"- `{name}`: {reason}" + (f"; made in {makers[name]}" if name in makers else "")
+        for name, reason in lost.items()
+    ]
+    facts = {"python": importlib.util.MAGIC_NUMBER, "path": list(map(os.fspath, sys.path))}
+    survivors = _Survivors(session, dead=False)
+    try:
+        with no_collection():
+            archive.write(
+                path, lambda arena: survivors.pack(saved.items(), arena), facts | {"lost": losses}
+            )
+    except OSError as error:
+        raise GuardRefused(
+            f"Nothing was saved ({error}), so do not restart yet. `%cudaguard recover PATH` "
+            "writes somewhere else."
+        ) from None
+    where = "" if path == default_path(session.shell) else f" {path}"
+    return "\n\n".join(
+        [
+            f"Saved and verified {len(saved)} variables ({size(path.stat().st_size)}) in `{path}`: "
+            f"{_names(_without_modules(saved))}.",
+            *(["Not saved:", "\n".join(losses)] if losses else []),
+            f"Restart the kernel, then run `%cudaguard restore{where}`.",
+        ]
+    )
+
+
+def restore(session: Session, path: Path) -> str:
+    try:
+        parcel, arena, facts = archive.read(path)
+    except FileNotFoundError:
+        raise GuardRefused(_not_found(session.shell, path)) from None
+    except OSError as error:
+        raise GuardRefused(f"{path} could not be read ({error}). Nothing was restored.") from None
+    sys.path += [entry for entry in facts["path"] if entry not in sys.path]
+    replica, namespace = _Survivors(session, dead=False), session.shell.user_ns
+    if facts["python"] != importlib.util.MAGIC_NUMBER:
+        replica.makers[CODE.name] = _foreign_code
+    with Interrupts().held(), no_collection():
+        values, _ = replica.unpack(parcel, arena)
+        restored, failed = _whole(parcel, values, replica.failures)
+        taken = [n for n, value in restored.items() if not _same(namespace.get(n, value), value)]
+        namespace.update({name: value for name, value in restored.items() if name not in taken})
+    arrived = {name: value for name, value in restored.items() if name not in taken}
+    parts = [f"Restored {len(arrived)} variables: {_names(_without_modules(arrived))}."]
+    if taken:
+        parts.append(f"Left as they are, since this kernel has its own: {_names(taken)}.")
+    losses = [*facts["lost"], *(f"- `{name}`: {reason}" for name, reason in failed.items())]
+    return "\n\n".join([*parts, *(["To make again:", "\n".join(losses)] if losses else [])])
+
+
+def _same(one: object, other: object) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in (int, str) and one == other)
+
+
+def _whole(
+    parcel: Parcel, values: list[Any], failures: dict[int, str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    reasons = _spread(parcel.records, dict(failures))
+    failed = {
+        name: f"could not be rebuilt ({reasons[at[0]]})"
+        for name, at in zip(parcel.labels, parcel.values, strict=True)
+        if type(at) is tuple and at[0] in reasons
+    }
+    return {n: v for n, v in zip(parcel.labels, values, strict=True) if n not in failed}, failed
+
+
+def _foreign_code(*args: Any) -> Any:
+    raise ValueError("its code was compiled by another version of Python")
+
+
+def _not_found(shell: Any, path: Path) -> str:
+    others = sorted(_folder(shell).glob("*.recovery"), key=lambda file: -file.stat().st_mtime)
+    rows = [f"  {file}  ({time.ctime(file.stat().st_mtime)})" for file in others[:5]]
+    offer = "\n".join([" `%cudaguard restore PATH` takes one from another kernel:", *rows])
+    return f"There is no recovery file at {path}.{offer if rows else ''}"

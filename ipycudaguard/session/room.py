@@ -1,0 +1,101 @@
+"""Whether a cell's state fits the card and the host twice, found out before anything runs."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from ipycudaguard.session.options import GuardRefused
+from ipycudaguard.session.originals import Originals
+
+# The least that a CUDA context takes. A larger one is found out when the worker loads.
+_CONTEXT = 256 << 20
+_CGROUP = Path("/sys/fs/cgroup")
+INLINE = "`%%cudaguard --inline` checks the cell in the kernel, and copies nothing."
+LEND = "`%%cudaguard --lend` frees the kernel's copy on the GPU while the worker runs."
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            break
+        count /= 1000
+    else:
+        unit = "TB"
+    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
+
+
+def largest(sizes: Counter[str], most: int = 4) -> str:
+    listed = [f"`{name}` {size(count)}" for name, count in sizes.most_common(most)]
+    return ", ".join(listed + [f"and {len(sizes) - most} more"] * (len(sizes) > most))
+
+
+def check(originals: Originals, lend: bool, worker_has_context: bool) -> None:
+    by_device: dict[str, list[int]] = defaultdict(list)
+    for index in originals.owners:
+        by_device[originals.memory(index).device].append(index)
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # the worker cannot use what the kernel's allocator has cached
+    for device, indexes in by_device.items():
+        if torch and device.startswith("cuda") and not lend:
+            need = sum(originals.memory(index).size for index in indexes)
+            context = 0 if worker_has_context else _CONTEXT
+            if need + context > (free := torch.cuda.mem_get_info(device)[0]):
+                raise GuardRefused(
+                    f"The cell did not run. The worker needs its own copy of {size(need)} on "
+                    f"{device} ({largest(originals.sizes(indexes))})"
+                    f"{' and a CUDA context' if context else ''}, and {size(free)} is free.\n"
+                    f"{LEND}\n{INLINE}"
+                )
+    need = sum(originals.memory(index).size for index in originals.owners)
+    if need > 1 << 20 and need > (free := host_memory()):
+        raise GuardRefused(
+            f"The cell did not run. Its snapshot takes {size(need)} of host memory "
+            f"({largest(originals.sizes(originals.owners))}), and {size(free)} is available.\n"
+            f"{INLINE}"
+        )
+
+
+def _memory_groups() -> Iterator[Path]:
+    """This process's memory cgroup and its ancestors, in either version of the interface."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers in ("", "memory"):
+                group = Path(name.lstrip("/"))
+                yield from (_CGROUP / controllers / part for part in (group, *group.parents))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = map(str.split, path.read_text().splitlines())
+    return {name: int(count) for name, count in rows}
+
+
+def group_room(group: Path) -> int | None:
+    """What a cgroup may still take, counting the file cache that it can drop."""
+    for limit, usage, cache in (
+        ("memory.max", "memory.current", "inactive_file"),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ):
+        with contextlib.suppress(OSError, ValueError):  # no such interface, or a limit of "max"
+            free = int((group / limit).read_text()) - int((group / usage).read_text())
+            return free + _counters(group / "memory.stat").get(cache, 0)
+    return None
+
+
+def host_memory() -> int:
+    rooms = [room for group in _memory_groups() if (room := group_room(group)) is not None]
+    return max(0, min([psutil.virtual_memory().available, *rooms]))
+
+
+def oom_kills() -> int:
+    """How many processes the system has killed for memory."""
+    with contextlib.suppress(OSError):
+        return _counters(Path("/proc/vmstat")).get("oom_kill", 0)
+    return 0

@@ -1,0 +1,69 @@
+"""What `%cudaguard` prints."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+from ipycudaguard.session import health
+from ipycudaguard.session.attempt import Costs
+from ipycudaguard.session.guard import Session
+from ipycudaguard.session.room import size
+
+_PARTS = {
+    "start": "readying the worker",
+    "send": "sending",
+    "run": "running",
+    "return": "returning",
+}
+_MOST_ROWS = 12
+
+
+def describe(session: Session, mode: str) -> str:
+    rows = [("Guard", mode), ("GPU", _gpu()), ("Worker", _worker(session))]
+    if session.shelved:
+        rows.append(("Shelved", "the last failed cell's work; `%cudaguard keep` adopts it"))
+    lines = [f"{label:<11}{text}" for label, text in rows]
+    return "\n".join([*lines, *(_last_cell(session.costs) if session.costs else ())])
+
+
+def _gpu() -> str:
+    if not health.has_context():
+        return "the kernel has no CUDA context"
+    if error := health.context_error():
+        return f"the kernel's context is dead ({error}); see `%cudaguard recover`"
+    cuda = sys.modules["torch"].cuda
+    free, total = cuda.mem_get_info()
+    return (
+        f"healthy: {cuda.get_device_name()}, {size(free)} of {size(total)} free, "
+        f"{size(cuda.memory_allocated())} in the kernel's tensors"
+    )
+
+
+def _worker(session: Session) -> str:
+    hand = session.pool.hand
+    if hand is None or not hand.worker.is_alive():
+        return "none; the next guarded cell starts one"
+    if hand.worker.process is None:
+        return "a fresh one is standing by"
+    launches = "blocking" if hand.birth[0] else "asynchronous"
+    cells = f"{hand.cells} cell{'s' * (hand.cells != 1)}"
+    return f"warm (pid {hand.worker.process.pid}), {launches} launches, has run {cells}"
+
+
+def _last_cell(costs: Costs) -> Iterator[str]:
+    parts = (f"{_PARTS[part]} {seconds:.3f} s" for part, seconds in costs.seconds.items())
+    yield f"{'Last cell':<11}{sum(costs.seconds.values()):.3f} s: {', '.join(parts)}"
+    moved = costs.sent + costs.returned
+    names = sorted({*costs.variables, *moved}, key=lambda name: (-moved[name], name))
+    if names:
+        width = max(8, *map(len, names[:_MOST_ROWS]))
+        yield f"{'':<11}{'variable':<{width}}  {'sent':>9}  {'returned':>9}"
+        for name in names[:_MOST_ROWS]:
+            sent, returned = (
+                size(by[name]) if by[name] else "-" for by in (costs.sent, costs.returned)
+            )
+            yield f"{'':<11}{name:<{width}}  {sent:>9}  {returned:>9}"
+    if len(names) > _MOST_ROWS:
+        yield f"{'':<11}and {len(names) - _MOST_ROWS} smaller"
+    yield f"{'':<11}Sizes count tensors and arrays. {costs.objects:,} objects were sent in all."

@@ -1,0 +1,175 @@
+"""Turns records into objects in two steps: build all that is new, then update what was there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ipycudaguard.state.kinds import KINDS, Kind, Record
+from ipycudaguard.state.memory import Arena, Blob
+from ipycudaguard.state.reducers import load_kinds
+
+if TYPE_CHECKING:
+    from ipycudaguard.state.replica import Replica
+
+
+@dataclass
+class Parcel:
+    """Encoded values, the objects that they need, and new states for objects already sent."""
+
+    values: list[Any] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    records: dict[int, Record] = field(default_factory=dict)
+    updates: list[int] = field(default_factory=list)
+    blobs: dict[int, Blob] = field(default_factory=dict)
+
+
+def references(encoded: list[Any] | None) -> Iterator[int]:
+    for value in encoded or ():
+        if type(value) is tuple:
+            yield value[0]
+        elif type(value) is list:
+            yield from references(value)
+
+
+def out_of_resources(error: BaseException) -> bool:
+    """Whether the fault lies with the machine, so that giving up one object would not help."""
+    names = ("OutOfMemoryError", "AcceleratorError")
+    return isinstance(error, MemoryError) or type(error).__name__ in names
+
+
+class Delivery:
+    """A parcel on its way into this process. Nothing that existed changes before `apply`."""
+
+    def __init__(self, replica: Replica, parcel: Parcel, arena: Arena) -> None:
+        self.replica, self.parcel, self.arena = replica, parcel, arena
+        self.built: list[int] = []  # children before their parents
+        self._objects = replica.table.objects
+        self._refill: list[int] = []
+
+    def stage(self) -> None:
+        parcel = self.parcel
+        starts: list[tuple[int | str, int]] = [
+            (label, index)
+            for label, value in zip(parcel.labels, parcel.values, strict=True)
+            for index in references([value])
+        ]
+        for index in filter(parcel.records.__contains__, parcel.updates):
+            starts += [(index, child) for child in references(parcel.records[index][2])]
+        starts += [("", index) for index in parcel.records]
+        for parent, index in starts:
+            if index not in self._objects:
+                self._build(parent, index)
+            elif parent and isinstance(parent, str) and index in parcel.records:
+                self.replica.table.parents[index] = parent  # a name is the shortest path
+        self._fill_again()
+
+    def apply(self) -> list[Any]:
+        """Update the objects that changed, in place, and return the parcel's values."""
+        for index in self.parcel.updates:
+            try:
+                if index in self.parcel.records:
+                    self._fill(index)
+                self._load(index, self.replica.owners.get(index))
+            except Exception as error:
+                self.replica.could_not_update(index, error)
+        self._fill_again()
+        for index in self.built:
+            christen = self._kind(index).christen
+            if christen and index not in self.replica.failures:
+                christen(self._objects[index], self.replica.table.path(index))
+        return self._decode(self.parcel.values)
+
+    def _build(self, parent: int | str, start: int) -> None:
+        stack = [self._visit(parent, start)]
+        limit = 2 * len(self.parcel.records) + 2
+        while stack:
+            step = next(stack[-1], None)
+            if step is None:
+                stack.pop()
+            elif len(stack) > limit:
+                raise RecursionError("an object's pickle hook needs the object to make itself")
+            else:
+                stack.append(self._visit(*step))
+
+    def _visit(self, parent: int | str, index: int) -> Iterator[tuple[int, int]]:
+        """Build one object, yielding each that must be built first."""
+        objects, table = self._objects, self.replica.table
+        name, args, content = self.parcel.records[index]
+        table.parents.setdefault(index, parent)
+        yield from ((index, child) for child in references(args) if child not in objects)
+        if index in objects:  # a cycle through a mutable argument has led back here
+            return
+        kind = self._kind(index)
+        try:
+            table.put(index, self.replica.makers.get(name, kind.make)(*self._decode(args)))
+        except Exception as error:
+            self._give_up(index, error)
+            return
+        self.replica.crossed(index, kind)
+        if content is not None:
+            yield from ((index, child) for child in references(content) if child not in objects)
+        try:
+            if content is not None:
+                self._fill(index)
+        except Exception as error:
+            self._give_up(index, error)
+            return
+        if kind.memory:
+            self.replica.owners[index] = kind
+            self._load(index, kind)
+        table.note_owner(index, kind)
+        self.built.append(index)
+
+    def _fill(self, index: int) -> None:
+        kind, content = self._kind(index), self.parcel.records[index][2]
+        if not kind.fill or content is None:
+            return
+        if kind.hashed and next(references(content[:1]), None) is not None:
+            self._refill.append(index)
+            with contextlib.suppress(Exception):  # a key in a cycle may not be hashable yet
+                kind.fill(self._objects[index], *self._decode(content))
+        else:
+            kind.fill(self._objects[index], *self._decode(content))
+
+    def _fill_again(self) -> None:
+        for index in self._refill:
+            kind, content = self._kind(index), self.parcel.records[index][2]
+            assert kind.fill and content is not None
+            try:
+                kind.fill(self._objects[index], *self._decode(content))
+            except Exception as error:
+                self.replica.could_not_update(index, error)
+
+    def _load(self, index: int, kind: Kind | None) -> None:
+        if kind and kind.memory and (blob := self.parcel.blobs.get(index)):
+            self.arena.get(blob, kind.memory(self._objects[index]))
+            self.replica.digests[index] = blob.digest
+
+    def _give_up(self, index: int, error: Exception) -> None:
+        if out_of_resources(error):
+            raise error
+        if index in self._objects:
+            self.replica.table.evict(index)
+        self.replica.failures[index] = f"{type(error).__name__}: {error}"
+        self.replica.table.put(index, self.replica.substitute(index))
+        self.built.append(index)
+
+    def _kind(self, index: int) -> Kind:
+        name = self.parcel.records[index][0]
+        if name not in KINDS:
+            load_kinds(name)
+        return KINDS[name]
+
+    def _decode(self, encoded: list[Any]) -> list[Any]:
+        objects = self._objects
+        return [
+            objects[value[0]]
+            if type(value) is tuple
+            else self._decode(value)
+            if type(value) is list
+            else value
+            for value in encoded
+        ]

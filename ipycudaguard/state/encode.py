@@ -1,0 +1,159 @@
+"""Walks an object graph, without recursion, into flat records."""
+
+from __future__ import annotations
+
+import marshal
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from ipycudaguard.state import memory
+from ipycudaguard.state.kinds import ATOMS, Description, Inline, Kind, Later, Record, Unmovable
+from ipycudaguard.state.reducers import describe
+
+if TYPE_CHECKING:
+    from ipycudaguard.state.replica import Replica
+
+
+class Walk:
+    """One pass over the objects that the other process does not know yet."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica, self.table, self.atlas = replica, replica.table, replica.atlas
+        self.records: dict[int, Record] = {}
+        self.owners: dict[int, Kind] = {}
+        self.settled = False
+        # Called with each description, so that code can draw in the variables that it names.
+        self.observe: Callable[[Any, Description], None] | None = None
+        self._queue: deque[tuple[int, Any]] = deque()
+        self._parent: int | str = ""
+        self._asking: list[object] = []
+        self._known = self.table.indexes.get
+
+    def root(self, label: str, value: object) -> Any:
+        parent, self._parent = self._parent, label
+        (encoded,) = self.encode((value,))
+        if type(encoded) is tuple and label and not self.table.parents.get(encoded[0]):
+            self.table.parents[encoded[0]] = label
+        self._parent = parent
+        return encoded
+
+    def update(self, index: int) -> None:
+        """Describe anew an object that both sides already have."""
+        self._queue.append((index, self.table.objects[index]))
+
+    def encode(self, values: Sequence[Any]) -> list[Any]:
+        if len(values) > 32 and ATOMS.issuperset(map(type, values)):
+            return list(values)
+        encoded: list[Any] = []
+        for value in values:
+            cls = type(value)
+            if cls is Inline:
+                value = self.encode(value)
+            elif type(cls) is not type or cls not in ATOMS:
+                index = self._known(id(value))
+                value = (self._meet(value) if index is None else index,)
+            encoded.append(value)
+        return encoded
+
+    def drain(self) -> None:
+        waiting: list[tuple[int, int, Any]] = []
+        while self._queue or waiting:
+            if not self._queue:
+                self.settled = True
+                for _, index, value in sorted(waiting, key=lambda entry: entry[:2]):
+                    self._record(index, value)
+                waiting, self.settled = [], False
+                continue
+            index, value = self._queue.popleft()
+            try:
+                self._record(index, value)
+            except Later as later:
+                waiting.append((later.rank, index, value))
+
+    def describe(self, value: object) -> Description:
+        try:
+            return describe(value, self)
+        except Unmovable as unmovable:
+            return self.replica.stand_in(value, unmovable)
+
+    def can_move(self, value: object) -> bool:
+        """Whether the object itself can be described, whatever it holds."""
+        if type(value) in ATOMS or len(self._asking) > 2:  # a chain of holders ends here
+            return True
+        self._asking.append(value)
+        try:
+            describe(value, self)
+        except Unmovable:
+            return False
+        except Later:
+            pass
+        finally:
+            self._asking.pop()
+        return True
+
+    def note(self, value: object, text: str) -> None:
+        """Tell the user what is inexact about an object. `{}` stands for its path."""
+        if id(value) in self.table.indexes:
+            self.replica.notes.append((self.table.indexes[id(value)], text))
+
+    def _meet(self, value: object) -> int:
+        index = self.table.next
+        self.table.put(index, value)
+        self.table.parents[index] = self._parent
+        self._queue.append((index, value))
+        return index
+
+    def _record(self, index: int, value: object) -> None:
+        description = self.replica.divert(value, self) or self.describe(value)
+        kind, args, content = description
+        self.replica.crossed(index, kind)
+        self._parent = index
+        self.records[index] = (
+            kind.name,
+            self.encode(args),
+            None if content is None else self.encode(content),
+        )
+        if kind.memory:
+            self.owners[index] = kind
+        self.table.note_owner(index, kind)
+        if self.observe:
+            self.observe(value, description)
+
+
+class Probe(Walk):
+    """Digests values without adding to the table.
+
+    Objects outside the table count by value, since pickle hooks make new ones at every call.
+    """
+
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica)
+        self.settled = True
+        self.strangers: dict[int, tuple[int, Any]] = {}
+
+    def digest(self, values: Sequence[Any], shallow: bool = False) -> int:
+        """`shallow` does not look into strangers: it is enough to know that there are some."""
+        self.strangers = {}
+        hasher = xxhash.xxh3_128(_bytes(self.encode(values)))
+        while self._queue and not shallow:
+            _, value = self._queue.popleft()
+            kind, args, content = self.describe(value)
+            hasher.update(_bytes([kind.name, self.encode(args), self.encode(content or ())]))
+            if kind.memory:
+                hasher.update(_bytes(memory.digest(kind.memory(value))))
+        self._queue.clear()
+        return hasher.intdigest()
+
+    def _meet(self, value: object) -> int:
+        if id(value) not in self.strangers:
+            self.strangers[id(value)] = entry = (~len(self.strangers), value)
+            self._queue.append(entry)
+        return self.strangers[id(value)][0]
+
+
+def _bytes(encoded: Any) -> bytes:
+    # Version 2 writes equal values alike, whatever their identity, and tells 1 from True and 1.0.
+    return marshal.dumps(encoded, 2)

@@ -1,0 +1,44 @@
+"""What takes the place of an object that could not come back."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from ipycudaguard.state.kinds import Kind
+
+WAY_OUT = "Create it in a plain cell, or use `%%cudaguard --inline`."
+
+
+class LostError(RuntimeError):
+    """The notebook used an object that stayed behind in a worker."""
+
+
+class Lost:
+    """Fails at any use, so that it is never mistaken for the object."""
+
+    __slots__ = ("__weakref__", "_path", "_quiet", "_what")
+
+    def __init__(self, what: str, quiet: bool = False) -> None:
+        self._what, self._quiet, self._path = what, quiet, "This object"
+
+    def __repr__(self) -> str:
+        return f"<{self._what}, lost with the guarded cell that made it>"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise LostError(f"{self._path} ({self._what}) could not leave its worker. {WAY_OUT}")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # display hooks and copy probe for these
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __iter__ = __next__ = __len__ = __bool__ = __getitem__ = __setitem__ = _refuse
+    __contains__ = __enter__ = __exit__ = __await__ = __index__ = __float__ = _refuse
+
+
+def _christen(lost: Lost, path: str) -> None:
+    if path:
+        lost._path = f"`{path}`"
+
+
+LOST = Kind("lost", Lost, by_reference=True, christen=_christen)

@@ -1,0 +1,1 @@
+"""torch.compile wrappers and custom operators."""

@@ -1,0 +1,47 @@
+"""An autograd graph cannot cross. Its output stays a non-leaf, and says so if backward comes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+
+
+class CutGraphError(RuntimeError):
+    """`backward` reached a tensor whose history lies in another process."""
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    class Cut(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+            ctx.mark_dirty(tensor)
+            return tensor
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> NoReturn:
+            raise CutGraphError(
+                f"backward reached {getattr(ctx, 'path', 'a tensor')}, whose autograd graph could "
+                "not cross between the kernel and a guarded cell. Run the forward pass and "
+                "backward in one cell, or use `%%cudaguard --inline`."
+            )
+
+    # The tensor then prints as it did.
+    Cut._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    return Cut
+
+
+def cut(tensor: torch.Tensor, name: str) -> None:
+    """Give the tensor, in place, a history that is called `name` and cannot be followed."""
+    if tensor.is_leaf:
+        tensor.requires_grad_(False)
+    with torch.enable_grad():
+        _function(name).apply(tensor, torch.empty(0, device="cpu", requires_grad=True))
+
+
+def name_cut(tensor: torch.Tensor, path: str) -> None:
+    with torch._C.DisableTorchFunction():
+        if path and tensor.grad_fn is not None:
+            tensor.grad_fn.path = f"`{path}`"  # type: ignore[attr-defined]

@@ -1,0 +1,220 @@
+"""Process-wide settings, one row each. They follow the cell to the worker and back."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ipycudaguard.state import torch_settings
+from ipycudaguard.state.provenance import PROCESS_PACKAGES, package
+
+# Each process has its own, since it is read once.
+BLOCKING = "CUDA_LAUNCH_BLOCKING"
+
+
+class Setting(NamedTuple):
+    """A setting exists where `module` is imported. Both functions receive that module."""
+
+    module: str
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+
+
+def _attribute(module: str, name: str) -> Setting:
+    return Setting(module, lambda m: getattr(m, name), lambda m, value: setattr(m, name, value))
+
+
+def _pair(module: str, getter: str, setter: str) -> Setting:
+    return Setting(module, lambda m: getattr(m, getter)(), lambda m, v: getattr(m, setter)(v))
+
+
+def _keywords(module: str, getter: str, setter: str) -> Setting:
+    return Setting(module, lambda m: getattr(m, getter)(), lambda m, v: getattr(m, setter)(**v))
+
+
+def _set_environment(_: Any, wanted: dict[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys() - {BLOCKING}:
+        del os.environ[name]
+    os.environ.update({name: v for name, v in wanted.items() if os.environ.get(name) != v})
+
+
+def _set_path(_: Any, entries: list[str]) -> None:
+    sys.path[:] = entries
+
+
+def _get_directory(_: Any) -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it was deleted under the kernel
+        return None
+
+
+def _set_filters(warnings: Any, filters: list[Any]) -> None:
+    if warnings.filters != filters:
+        warnings.filters[:] = filters
+        warnings._filters_mutated()
+
+
+def _loggers() -> Iterator[logging.Logger]:
+    yield logging.root
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if isinstance(logger, logging.Logger) and package(name) not in PROCESS_PACKAGES:
+            yield logger
+
+
+def _logger_state(logger: logging.Logger) -> list[Any]:
+    # torch gives each of its many loggers a handler at import, and keeps its own list of them.
+    outputs = [] if package(logger.name) == "torch" else [logger.handlers[:], logger.filters[:]]
+    return [logger.level, logger.propagate, logger.disabled, *outputs]
+
+
+_UNTOUCHED = [logging.NOTSET, True, False, [], []]
+
+
+def _get_logging(_: Any) -> dict[str, list[Any]]:
+    states = {logger.name: _logger_state(logger) for logger in _loggers()}
+    return {name: state for name, state in states.items() if state != _UNTOUCHED[: len(state)]}
+
+
+def _set_logging(_: Any, states: dict[str, list[Any]]) -> None:
+    for name in states:
+        logging.getLogger(name)
+    for logger in _loggers():
+        state = states.get(logger.name, _UNTOUCHED)
+        logger.level, logger.propagate, logger.disabled = state[:3]
+        if package(logger.name) != "torch":
+            logger.handlers, logger.filters = list(state[3]), list(state[4])
+    logging.root.manager._clear_cache()  # type: ignore[attr-defined]
+
+
+def _get_pandas(config: Any) -> dict[str, Any]:
+    roots = ((key, *config._get_root(key)) for key in config._registered_options)
+    return {key: root[name] for key, root, name in roots}
+
+
+def _set_pandas(config: Any, options: dict[str, Any]) -> None:
+    for key, present in _get_pandas(config).items():
+        if key in options and options[key] != present:
+            config.set_option(key, options[key])
+
+
+def _get_matplotlib(matplotlib: Any) -> dict[str, Any]:
+    # Asking rcParams for the backend would choose one.
+    values = dict(dict.items(matplotlib.rcParams))
+    return {key: value for key, value in values.items() if key != "backend" or type(value) is str}
+
+
+def _set_matplotlib(matplotlib: Any, values: dict[str, Any]) -> None:
+    pyplot, backend = sys.modules.get("matplotlib.pyplot"), values.get("backend")
+    if pyplot and backend and backend != _get_matplotlib(matplotlib).get("backend"):
+        pyplot.switch_backend(backend)
+    dict.update(matplotlib.rcParams, values)
+
+
+def _formatters(ipython: Any) -> dict[str, Any]:
+    return dict(ipython.get_ipython().display_formatter.formatters)
+
+
+def _is_stock(printer: Any) -> bool:
+    return getattr(printer, "__module__", None) == "IPython.lib.pretty"
+
+
+def _get_formats(ipython: Any) -> dict[str, Any]:
+    return {
+        mime: (
+            formatter.enabled,
+            getattr(formatter, "float_precision", None),
+            *(
+                {key: printer for key, printer in table.items() if not _is_stock(printer)}
+                for table in (formatter.type_printers, formatter.deferred_printers)
+            ),
+        )
+        for mime, formatter in _formatters(ipython).items()
+        if hasattr(formatter, "type_printers")
+    }
+
+
+def _set_formats(ipython: Any, formats: dict[str, Any]) -> None:
+    for mime, formatter in _formatters(ipython).items():
+        if mime in formats:
+            formatter.enabled, precision, *wanted = formats[mime]
+            if precision is not None:
+                formatter.float_precision = precision
+            tables = (formatter.type_printers, formatter.deferred_printers)
+            for table, printers in zip(tables, wanted, strict=True):
+                stock = {key: printer for key, printer in table.items() if _is_stock(printer)}
+                table.clear()
+                table.update(stock | printers)
+
+
+def _get_accelerate(state: Any) -> list[dict[str, Any]]:
+    owners = (state.PartialState, state.AcceleratorState, state.GradientState)
+    return [dict(owner._shared_state) for owner in owners]
+
+
+def _set_accelerate(state: Any, shared: list[dict[str, Any]]) -> None:
+    owners = (state.PartialState, state.AcceleratorState, state.GradientState)
+    for owner, values in zip(owners, shared, strict=True):
+        owner._shared_state.clear()
+        owner._shared_state.update(values)
+
+
+# Imports depend on these, so they cross before any object does. They hold only plain data.
+EARLY: dict[str, Setting] = {
+    "the working directory": Setting("os", _get_directory, lambda _, to: to and os.chdir(to)),
+    "the environment": Setting(
+        "os", lambda _: {k: v for k, v in os.environ.items() if k != BLOCKING}, _set_environment
+    ),
+    "sys.path": Setting("sys", lambda _: [os.fspath(entry) for entry in sys.path], _set_path),
+    "sys.argv": Setting("sys", lambda _: list(sys.argv), lambda m, v: setattr(m, "argv", v)),
+    "the recursion limit": _pair("sys", "getrecursionlimit", "setrecursionlimit"),
+    "bytecode caching": _attribute("sys", "dont_write_bytecode"),
+}
+
+RANDOM: dict[str, Setting] = {
+    "Python's random stream": _pair("random", "getstate", "setstate"),
+    "NumPy's random stream": _pair("numpy.random", "get_state", "set_state"),
+    "torch's random stream": Setting("torch", *torch_settings.CPU_RANDOM),
+    "CUDA's random streams": Setting("torch", *torch_settings.CUDA_RANDOM),
+}
+
+LATE: dict[str, Setting] = {
+    **RANDOM,
+    **{name: Setting("torch", *row) for name, row in torch_settings.ROWS.items()},
+    "warning filters": Setting("warnings", lambda m: list(m.filters), _set_filters),
+    "logging": Setting("logging", _get_logging, _set_logging),
+    "logging.disable": Setting(
+        "logging", lambda m: m.root.manager.disable, lambda m, level: m.disable(level)
+    ),
+    "the decimal context": Setting(
+        "decimal", lambda m: m.getcontext().copy(), lambda m, v: m.setcontext(v.copy())
+    ),
+    "the locale": Setting(
+        "locale", lambda m: m.setlocale(m.LC_ALL), lambda m, v: m.setlocale(m.LC_ALL, v)
+    ),
+    "NumPy's print options": _keywords("numpy", "get_printoptions", "set_printoptions"),
+    "NumPy's error handling": _keywords("numpy", "geterr", "seterr"),
+    "pandas's options": Setting("pandas._config.config", _get_pandas, _set_pandas),
+    "matplotlib's rcParams": Setting("matplotlib", _get_matplotlib, _set_matplotlib),
+    "scikit-learn's configuration": _keywords("sklearn", "get_config", "set_config"),
+    "Accelerate's state": Setting("accelerate.state", _get_accelerate, _set_accelerate),
+    "display formats": Setting("IPython", _get_formats, _set_formats),
+}
+
+
+def capture(table: dict[str, Setting]) -> dict[str, Any]:
+    return {
+        name: setting.get(sys.modules[setting.module])
+        for name, setting in table.items()
+        if setting.module in sys.modules
+    }
+
+
+def apply(table: dict[str, Setting], values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        module = table[name].module
+        __import__(module)
+        table[name].set(sys.modules[module], value)

@@ -1,0 +1,189 @@
+"""Notices changes to imported modules and their classes, in a few milliseconds for all of them."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import marshal
+import operator
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from ipycudaguard.state.kinds import ATOMS, is_a
+from ipycudaguard.state.provenance import (
+    PROCESS_PACKAGES,
+    home,
+    is_installed,
+    is_own,
+    module_dict,
+    package,
+)
+
+# A module's name, then attribute names.
+Path = tuple[str, ...]
+# What sort of value it is, the module that defines it, and what tells it from others.
+Fingerprint = tuple[str, str, Any]
+
+MISSING: Any = object()
+
+_FUNCTION_HOLDERS: dict[type, tuple[str, ...]] = {
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    types.MethodType: ("__func__",),
+    property: ("fget", "fset"),
+    functools.partial: ("func",),
+    functools.partialmethod: ("func",),
+    functools.cached_property: ("func",),
+    type(functools.cache(len)): ("__wrapped__",),
+}
+# The interpreter and the import system write these.
+_BOOKKEEPING = frozenset(
+    """__abstractmethods__ __annotations__ __builtins__ __cached__ __dict__ __doc__ __file__
+    __loader__ __name__ __package__ __path__ __slotnames__ __spec__ __warningregistry__ __weakref__
+    _abc_impl""".split()  # noqa: SIM905
+)
+
+
+def fingerprint(value: Any, depth: int = 0) -> Fingerprint:
+    """What must be equal in two processes for a name to mean the same in both."""
+    cls = type(value)
+    if cls is types.FunctionType:
+        return "code", home(value), _function_print(value, depth)
+    if type(cls) is type and cls in ATOMS:
+        return "atom", cls.__name__, value if value == value else "nan"
+    if issubclass(cls, type):
+        bases = [base.__name__ for base in value.__bases__]
+        return "code", home(value), (value.__qualname__, bases, value.__basicsize__)
+    if cls is types.BuiltinFunctionType:
+        return "code", "", value.__name__
+    if type(cls) is type and cls in _FUNCTION_HOLDERS and depth < 4:
+        inner = [fingerprint(getattr(value, n, None), depth + 1) for n in _FUNCTION_HOLDERS[cls]]
+        return "code", inner[0][1], (cls.__name__, inner)
+    if issubclass(cls, types.ModuleType):
+        return "module", "", module_dict(value).get("__name__")
+    if cls is tuple and len(value) < 20 and all(type(item) in (str, int) for item in value):
+        return "atom", "tuple", value
+    return "object", home(value), cls.__name__
+
+
+def _function_print(function: types.FunctionType, depth: int) -> Any:
+    code = function.__code__
+    wrapped = function.__dict__.get("__wrapped__") if depth < 4 else None
+    inner = wrapped and fingerprint(wrapped, depth + 1)
+    if code.co_filename.startswith("<") or is_installed(code.co_filename):
+        return function.__qualname__, code.co_firstlineno, len(code.co_code), inner
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    prints = [fingerprint(default, 4) for default in defaults] if depth < 4 else []
+    return xxhash.xxh3_64_intdigest(marshal.dumps(code, 2)), prints, inner
+
+
+class Snapshot:
+    """One module's globals and its classes' attributes, as they were."""
+
+    def __init__(self, name: str, module: types.ModuleType) -> None:
+        self.module, members = module, module_dict(module)
+        self.live: dict[Path, dict[str, Any]] = {(name,): members}
+        for key, value in list(members.items()):
+            if is_a(value, type) and home(value) == name and value.__name__ == key:
+                self.live[name, key] = gc.get_referents(vars(value))[0]
+        self.saved = {path: members.copy() for path, members in self.live.items()}
+        self._values = gc.get_referents(*self.live.values())
+
+    def is_current(self) -> bool:
+        now = gc.get_referents(*self.live.values())
+        return len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+
+    def slots(self) -> Iterator[tuple[Path, Any]]:
+        for owner, members in self.saved.items():
+            for name, value in members.items():
+                if type(name) is str and name not in _BOOKKEEPING:
+                    yield (*owner, name), value
+
+    def changes(self) -> Iterator[tuple[Path, Any, Any]]:
+        """Each slot that holds something else now, with its old and its new value."""
+        for owner, live in self.live.items():
+            saved = self.saved[owner]
+            for name in {*saved, *live} - _BOOKKEEPING:
+                old, new = saved.get(name, MISSING), live.get(name, MISSING)
+                if old is not new and type(name) is str:
+                    yield (*owner, name), old, new
+
+    def fingerprints(self) -> dict[Path, Fingerprint]:
+        return {path: fingerprint(value) for path, value in self.slots()}
+
+    @functools.cached_property
+    def digest(self) -> int:
+        return xxhash.xxh3_64_intdigest(marshal.dumps(sorted(self.fingerprints().items()), 2))
+
+
+def loaded_modules() -> dict[str, types.ModuleType]:
+    """The modules whose state matters to a cell, in the order of their import."""
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if is_a(module, types.ModuleType)
+        and package(name) not in PROCESS_PACKAGES
+        and module_dict(module).get("__name__") == name
+    }
+
+
+class Watch:
+    """A snapshot of every module, and an index from objects to the names that hold them."""
+
+    def __init__(self) -> None:
+        self.snapshots: dict[str, Snapshot] = {}
+        self.index: dict[int, Path] = {}
+        self._listed: list[Any] = []
+        self._modules: dict[str, types.ModuleType] = {}
+
+    def modules(self) -> dict[str, types.ModuleType]:
+        listed = list(sys.modules.values())
+        if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
+            self._listed, self._modules = listed, loaded_modules()
+        return self._modules
+
+    def stale(self) -> list[str]:
+        """The modules that are new, or have changed since their snapshot."""
+        return [
+            name
+            for name, module in self.modules().items()
+            if not (held := self.snapshots.get(name))
+            or held.module is not module
+            or not held.is_current()
+        ]
+
+    def retake(self, names: list[str]) -> None:
+        for name in names:
+            self.snapshots[name] = snapshot = Snapshot(name, self._modules[name])
+            self.index[id(snapshot.live[name,])] = (name, "__dict__")
+            for path, value in snapshot.slots():
+                cls = type(value)
+                if cls is not types.FunctionType or len(path) == 2:
+                    known = self.index.get(id(value))
+                    if known is None or known[0] == name or peek(known) is not value:
+                        self.index[id(value)] = path
+
+    def release_own(self) -> None:
+        """Let go of the user's modules, whose globals may be large and may be deleted."""
+        for name in list(filter(is_own, self.snapshots)):
+            del self.snapshots[name]
+
+
+def peek(path: Path) -> Any:
+    """The value at a path through modules and classes, found without running any code."""
+    found: Any = sys.modules.get(path[0], MISSING)
+    for name in path[1:]:
+        if is_a(found, types.ModuleType):
+            members = module_dict(found)
+            found = members if name == "__dict__" else members.get(name, MISSING)
+        elif is_a(found, type):
+            found = vars(found).get(name, MISSING)
+        elif name == "__func__" and type(found) in (staticmethod, classmethod):
+            found = found.__func__
+        else:
+            return MISSING
+    return found

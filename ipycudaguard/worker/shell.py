@@ -1,0 +1,198 @@
+"""An IPython shell for the worker, whose displays, prompts and magics lead to the kernel's."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import getpass
+import linecache
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from ipycudaguard.diagnose.guard import find_report
+from ipycudaguard.report import Report
+from ipycudaguard.worker.link import Link
+from ipycudaguard.worker.messages import Cell
+from ipycudaguard.worker.tracebacks import without_our_frames
+
+# These act on the kernel's shell, so they run there.
+_KERNEL_MAGICS = frozenset(
+    """aimport alias autoreload colors config hist history load load_ext reload_ext unload_ext
+    xmode""".split()  # noqa: SIM905
+)
+
+
+class Main(types.ModuleType):
+    """`__main__`. Unpickling asks it for classes that the cell never names."""
+
+    fetch: Callable[[str], bool] = staticmethod(lambda name: False)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__") and Main.fetch(name):
+            return vars(self)[name]
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+
+
+class _Publisher(DisplayPublisher):
+    def publish(  # type: ignore[override]
+        self, data: Any, metadata: Any = None, source: Any = None, **options: Any
+    ) -> None:
+        shell().emit("publish", {"data": data, "metadata": metadata, **options})
+
+    def clear_output(self, wait: bool = False) -> None:
+        shell().emit("clear_output", {"wait": wait})
+
+
+class _Results(DisplayHook):
+    def __call__(self, result: Any = None) -> None:
+        if result is not None:
+            data, metadata = self.compute_format_data(result)
+            shell().results.append(result)
+            shell().emit("result", {"data": data, "metadata": metadata})
+
+
+class WorkerShell(InteractiveShell):
+    link: Link
+    results: list[Any]
+    # Output that waits for the end of the cell, or None while output is live.
+    held: list[tuple[str, dict[str, Any]]] | None = None
+    # A fault under a stacked magic, whose own run_cell would swallow it.
+    inner_fault: Report | None = None
+    _error: BaseException | None = None
+    _depth = 0
+
+    def configure(self, options: dict[str, Any]) -> None:
+        """Look like the kernel's shell, which libraries examine to choose their output."""
+        type(self).__name__ = options["class"]
+        self.config.merge(Config({section: {} for section in options["sections"]}))
+        if options["kernel"]:
+            self.kernel = types.SimpleNamespace(shell=self)
+        for trait, value in options["traits"].items():
+            if getattr(self, trait) != value:
+                setattr(self, trait, value)
+        self.InteractiveTB.set_mode(options["xmode"])
+        self.compile.flags = options["future flags"]
+        self.compile._filename_map.update(options["cell numbers"])
+        self.display_formatter.active_types = options["formats"]  # type: ignore[union-attr]
+        self.results, self.held, self.inner_fault = [], None, None
+
+    def emit(self, kind: str, content: dict[str, Any]) -> None:
+        if self.held is not None:
+            self.held.append((kind, content))
+        elif self.link.reachable:
+            self.link.call("show", kind, content)
+
+    def execute(self, cell: Cell) -> BaseException | None:
+        """Run a cell as `run_cell` would, and return its exception."""
+        lines = cell.source.splitlines(keepends=True)
+        linecache.cache[cell.filename] = (len(cell.source), None, lines, cell.filename)
+        self.execution_count, self._error = cell.number, None
+        with self.builtin_trap, self.display_trap:
+            self.events.trigger("pre_execute")
+            running = self.run_ast_nodes(
+                self.compile.ast_parse(cell.source, cell.filename).body,  # type: ignore[attr-defined]
+                cell.filename,
+                interactivity=cell.interactivity,
+                compiler=self.compile,
+            )
+            if cell.awaits:
+                self._run_with_loop(running)
+            else:
+                next(running.__await__(), None)
+        error, self._error = self._error, None
+        return error
+
+    def finish(self) -> list[tuple[str, dict[str, Any]]]:
+        """Run the end-of-cell callbacks, such as matplotlib's, and return what they show."""
+        self.held = []
+        with self.builtin_trap:
+            self.events.trigger("post_execute")
+        held, self.held = self.held, None
+        return held
+
+    def _run_with_loop(self, running: Any) -> None:
+        task = (loop := asyncio.new_event_loop()).create_task(running)
+        try:
+            loop.run_until_complete(task)
+        except KeyboardInterrupt as interrupt:  # it came while the cell was waiting
+            task.cancel()
+            loop.run_until_complete(task)
+            self._error = interrupt
+        finally:
+            loop.close()
+
+    async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> bool:
+        if self._depth:
+            return bool(await super().run_code(code_obj, result, async_=async_))
+        self._depth += 1
+        try:
+            with self.link.running():
+                outcome = eval(code_obj, self.user_global_ns, self.user_ns)
+                if async_:
+                    await outcome
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._depth -= 1
+        return self._error is not None
+
+    def format_traceback(self, error: BaseException) -> list[str]:
+        without_our_frames(error)
+        if hasattr(type(error), "_render_traceback_"):
+            return list(error._render_traceback_())  # type: ignore[attr-defined]
+        formatter = self.InteractiveTB
+        return list(formatter.structured_traceback(type(error), error, error.__traceback__, 0))
+
+    def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
+        self.inner_fault = self.inner_fault or find_report(evalue)
+        if not self.inner_fault:
+            self.emit("traceback", {"name": etype.__name__, "text": str(evalue), "lines": stb})
+
+    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+        if magic_name == "cudaguard":
+            raise UsageError("`%cudaguard` cannot run inside a guarded cell. Give it its own cell.")
+        if magic_name in _KERNEL_MAGICS or not self.find_line_magic(magic_name):
+            return self.link.call("magic", magic_name, self.var_expand(line, _stack_depth))
+        return super().run_line_magic(magic_name, line, _stack_depth + 1)
+
+    def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
+        if not self.find_cell_magic(magic_name):
+            raise UsageError(
+                f"The worker has no `%%{magic_name}`. If an extension adds it, put it above "
+                "`%%cudaguard`, or use `%%cudaguard --inline`."
+            )
+        return super().run_cell_magic(magic_name, line, cell)
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        """The worker has no event loop to integrate."""
+
+    def ask_exit(self) -> None:
+        raise SystemExit
+
+
+def shell() -> WorkerShell:
+    found: WorkerShell = WorkerShell.instance()
+    return found
+
+
+def create() -> WorkerShell:
+    """Make the shell. This comes before the kernel's imports, some of which look for one."""
+    made: WorkerShell = WorkerShell.instance(
+        config=Config({"HistoryManager": {"enabled": False}, "IPKernelApp": {}}),
+        user_module=Main("__main__"),
+        displayhook_class=_Results,
+        display_pub_class=_Publisher,
+    )
+    made.set_hook("show_in_pager", lambda _, data, **__: made.emit("page", {"data": data}))
+    builtins.input = lambda prompt="": made.link.call("ask", str(prompt), False)
+    getpass.getpass = lambda prompt="Password: ", stream=None: made.link.call("ask", prompt, True)
+    sys.modules["__mp_main__"] = made.user_module
+    return made
