@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ipycudaguard.report import Kind
 
-# No temporary that a check or a report makes has more elements than this.
-CHUNK = 1 << 20
+# A range is tested, and a tensor described, this many elements at a time.
+CHUNK = 1 << 18
 
 Role = Literal["row", "class", "index", "offset", "probability", "other"]
 
@@ -73,39 +73,54 @@ def unexpanded(tensor: Tensor) -> Tensor:
 
 
 def first_broken(demands: Sequence[Demand]) -> Demand | None:
-    probes = [(demand, scalar) for demand in demands for scalar in _probe(demand)]
-    for (demand, _), value in zip(probes, read([scalar for _, scalar in probes]), strict=True):
+    owners: list[Demand] = []
+
+    def probes() -> Iterator[Tensor]:
+        for demand in demands:
+            for scalar in _probe(demand):
+                owners.append(demand)
+                yield scalar
+
+    for value, demand in zip(read(probes()), owners, strict=True):
         if value if demand.bad is not None else not demand.allows(value):
             return demand
     return None
 
 
-def read(scalars: Sequence[Tensor]) -> list[float]:
+def read(scalars: Iterable[Tensor]) -> list[float]:
     """The values of 0-d tensors. Those on the device come back in one copy."""
-    remote = [scalar for scalar in scalars if not scalar.is_cpu]
+    # Host scalars are let go at once: kept, each would pin a chunk's freed memory in the heap.
+    found = [scalar.item() if scalar.is_cpu else scalar for scalar in scalars]
+    remote = [value for value in found if isinstance(value, Tensor)]
     if len({scalar.dtype for scalar in remote}) > 1:
         remote = [scalar.double() for scalar in remote]
     values = iter(torch.stack(remote).tolist() if remote else ())
-    return [scalar.item() if scalar.is_cpu else next(values) for scalar in scalars]
+    return [next(values) if isinstance(value, Tensor) else value for value in found]
 
 
-def _probe(demand: Demand) -> Sequence[Tensor]:
-    if demand.total is not None:
-        return (demand.total,)
+def extremes(tensor: Tensor) -> Iterator[Tensor]:
+    """Least and greatest values, in pairs. A reduction copies what is not contiguous."""
+    tensor = unexpanded(tensor)
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    for part in (tensor,) if tensor.is_contiguous() else chunks(tensor):
+        yield from part.aminmax()
+
+
+def _probe(demand: Demand) -> Iterator[Tensor]:
     tensor = demand.tensor
-    if not tensor.numel():
-        return ()
-    if demand.bad is not None:
-        return (unexpanded(demand.bad).any(),)
-    if demand.exempt is None and demand.only is None:
-        tensor = unexpanded(tensor)
-        if tensor.is_contiguous():
-            return tensor.aminmax()
-        return [end for part in chunks(tensor) for end in part.aminmax()]
-    if demand.only is None:
-        exempt = demand.exempt or 0
-        parts = ((part, part.eq(exempt)) for part in chunks(tensor))
+    if demand.total is not None:
+        yield demand.total
+    elif not tensor.numel():
+        return
+    elif demand.bad is not None:
+        yield unexpanded(demand.bad).any()
+    elif demand.only is not None:
+        # Every range that skips values holds 0, so 0 can stand in for them.
+        for part, only in zip(chunks(tensor), chunks(demand.only), strict=True):
+            yield from (part * only).aminmax()
+    elif demand.exempt is not None:
+        for part in chunks(tensor):
+            yield from part.masked_fill(part == demand.exempt, 0).aminmax()
     else:
-        parts = ((p, ~only) for p, only in zip(chunks(tensor), chunks(demand.only), strict=True))
-    # Every range that skips values holds 0, so 0 can stand in for them.
-    return [end for part, skip in parts for end in part.masked_fill(skip, 0).aminmax()]
+        yield from extremes(tensor)

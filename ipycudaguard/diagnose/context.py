@@ -87,7 +87,7 @@ def line_values(
             if not tensor and (tensors_only or not place.user or is_a(value, (Module, *_CODE))):
                 continue
             if place is not main:
-                if tensor and id(value) in listed:
+                if tensor and id(value) in listed and not name.endswith("]"):
                     continue
                 known = names.of(value) if tensor else None
                 name = known if known and "." in known else f"{name} in {place.function}"

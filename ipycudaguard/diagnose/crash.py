@@ -23,9 +23,10 @@ _FATAL = {
     "SIGILL": "Native code ran an instruction that this processor lacks or forbids",
 }
 _BANNER = "Fatal Python error: "
+_BANNERS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
-_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
-_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4}|U000[0-9a-f]{5})")
+_FRAME = re.compile(r'^  File "([^\0\n]*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u(?!00|d[89a-f])[0-9a-f]{4}|U000[1-9a-f][0-9a-f]{4})")
 _MOST_DUMP = 1 << 20
 
 
@@ -43,6 +44,8 @@ def explain_death(
     returncode: int, dump: str, log: DeviceLog, scope: Scope, out_of_memory: bool = False
 ) -> Report:
     name = _signal_name(-returncode) if returncode < 0 else None
+    if name == "SIGALRM":  # the crash handler's own watchdog may have cut it short
+        name = next((real for words, real in _BANNERS.items() if _BANNER + words in dump), name)
     report = Report("crash", f"The process exited with status {returncode}", signal=name)
     log.annotate(report)
     said = report.message.splitlines()[-1].removeprefix("what():").strip() if report.message else ""
@@ -54,7 +57,7 @@ def explain_death(
         report.headline = f"The process was killed by {name}"
     stack: list[Place] = []
     if name and _BANNER in dump:
-        dump = dump[dump.rindex(_BANNER) :][:_MOST_DUMP]
+        dump = dump[dump.index(_BANNER) :][-_MOST_DUMP:]
         stack = _stack(dump, scope)
         frames.locate(report, stack, scope)
         report.native_stack = native_frames(dump)

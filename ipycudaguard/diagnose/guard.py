@@ -20,14 +20,14 @@ from ipycudaguard.checks.wrapping import Fault, unchecked, wrapped
 from ipycudaguard.diagnose import frames
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.stopped import Scene, explain
-from ipycudaguard.report import GuardError, Report
+from ipycudaguard.report import GuardError, Report, latest
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Each is told of every fault, while its tensors are as they were.
 observers: list[Callable[[StoppedLaunch, Scene], None]] = []
 
-_latest: list[Report] = []
+_last_written: list[Report] = []
 
 
 class _PerFault(type):
@@ -55,7 +55,7 @@ class StoppedLaunch(GuardError, metaclass=_PerFault):
             with unchecked():
                 kind.written = explain(self.scene)
             self.scene = None
-            _latest[:] = [kind.written]
+            _last_written[:] = [kind.written]
         return kind.written
 
     def __repr__(self) -> str:
@@ -100,6 +100,7 @@ class checking:
         # The tensors may change once the caller has control again, so the report is due now.
         report = find_report(error) if error else None
         if error and report and self._scope.filename is None:
+            latest.put(report)
             for note in _details(report):
                 if note not in getattr(error, "__notes__", ()):
                     error.add_note(note)
@@ -143,7 +144,7 @@ def find_report(error: BaseException) -> Report | None:
             pending.append(link.__cause__)
         # TorchScript's interpreter keeps only the text of an exception.
         text = link.args[0] if type(link) is RuntimeError and link.args else None
-        for report in _latest if isinstance(text, str) else ():
+        for report in _last_written if isinstance(text, str) else ():
             if f"GuardError: {report.headline}" in str(text):
                 return report
     return None
@@ -158,7 +159,7 @@ def _callers_globals() -> dict[str, Any]:
 
 def current_stack(scope: Scope, owner: int | None = None) -> list[frames.Place]:
     """This thread's frames, beneath those of the thread that it works for."""
-    own = frames.live(sys._getframe())
+    own = frames.live(sys._getframe(1))  # with this frame in it, the list would be a cycle
     others = sys._current_frames()
     del others[threading.get_ident()]
     waiting = [f for f in others.values() if f.f_code.co_name == "_engine_run_backward"]

@@ -16,8 +16,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _MOST_FRAMES = 96
-_SECONDS = 10  # should the unwinder hang on a ruined stack, SIGALRM ends the process
-_SA_ONSTACK, _SA_NODEFER, _SA_RESETHAND = 0x08000000, 0x40000000, 0x80000000
+_GRACE_MICROSECONDS = 100_000
+_SECONDS = 5  # should the unwinder hang on a ruined stack, SIGALRM ends the process
+_SA_ONSTACK = 0x08000000
 _FRAME = re.compile(r"(?P<file>[^\s(][^(]*)\((?P<symbol>[^()+]*)(?P<offset>[+-]\w+)?\) ?\[0x\w+\]")
 _INTERPRETER = re.compile(r"(lib)?python[\d.]*(\.so.*)?|libffi.*|_ctypes\..*")
 
@@ -35,30 +36,40 @@ def record_native_frames(fd: int, signals: Iterable[int]) -> None:
     except OSError:
         return
     start = ctypes.addressof(ctypes.c_char.from_buffer(page))
-    code = _handler(libc, ctypes.addressof(addresses), fd)
+    lock = (ctypes.c_uint64 * 8)()
+    code = _handler(libc, ctypes.addressof(addresses), ctypes.addressof(lock), fd)
     page.write(code)
     if libc.mprotect(ctypes.c_void_p(start), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
         return  # the system forbids generated code
     table = ctypes.create_string_buffer(_unwind_table(start, len(code)))
     unwinder["__register_frame"](table)
     libc.backtrace(addresses, _MOST_FRAMES)  # its first call allocates
-    action = struct.pack("Q128xI4xQ", start, _SA_ONSTACK | _SA_NODEFER | _SA_RESETHAND, 0)
+    action = struct.pack("Q128xI4xQ", start, _SA_ONSTACK, 0)
     for number in signals:
         libc.sigaction(number, action, None)
-    _kept.extend((page, addresses, table))
+    _kept.extend((page, addresses, lock, table))
 
 
-def _handler(libc: ctypes.CDLL, addresses: int, fd: int) -> bytes:
+def _handler(libc: ctypes.CDLL, addresses: int, lock: int, fd: int) -> bytes:
     def load(function: str) -> bytes:  # mov rax, function
         return b"\x48\xb8" + struct.pack("Q", ctypes.cast(libc[function], ctypes.c_void_p).value)
 
+    def first(value: int) -> bytes:  # mov rdi, value
+        return b"\x48\xbf" + struct.pack("Q", value)
+
     call, jump = b"\xff\xd0", b"\xff\xe0"
-    buffer = b"\x48\xbf" + struct.pack("Q", addresses)  # mov rdi, addresses
     steps = (
         b"\x53\x89\xfb",  # push rbx; mov ebx, edi: keep the signal's number
-        b"\xbf" + struct.pack("I", _SECONDS) + load("alarm") + call,
-        buffer + b"\xbe" + struct.pack("I", _MOST_FRAMES) + load("backtrace") + call,
-        buffer + b"\x89\xc6\xba" + struct.pack("I", fd) + load("backtrace_symbols_fd") + call,
+        # OpenMP threads fail together. One goes on, once faulthandler has had time in any other.
+        first(lock) + load("pthread_mutex_lock") + call,
+        first(_SECONDS) + load("alarm") + call,
+        first(_GRACE_MICROSECONDS) + load("usleep") + call,
+        # mov esi, the most frames
+        first(addresses) + b"\xbe" + struct.pack("I", _MOST_FRAMES) + load("backtrace") + call,
+        # mov esi, eax; mov edx, fd
+        first(addresses) + b"\x89\xc6\xba" + struct.pack("I", fd),
+        load("backtrace_symbols_fd") + call,
+        b"\x89\xdf\x31\xf6" + load("signal") + call,  # mov edi, ebx; xor esi, esi: SIG_DFL
         b"\x89\xdf\x5b" + load("raise") + jump,  # mov edi, ebx; pop rbx: die of the same signal
     )
     return b"".join(steps)
@@ -76,8 +87,8 @@ def native_frames(dump: str) -> list[str]:
     """Innermost first, from the crash outward, with each run of the interpreter's as one line."""
     found = [match for line in dump.splitlines() if (match := _FRAME.fullmatch(line[:2000]))]
     libraries = [Path(match["file"]).name for match in found]
-    # faulthandler ran first and raised the signal again: skip its frame, and the return from it.
-    start = next((n + 2 for n, name in enumerate(libraries[:6]) if _INTERPRETER.fullmatch(name)), 0)
+    # The first frame is the return from a signal. faulthandler's own signal adds another.
+    start = max((n + 1 for n, match in enumerate(found[:8]) if match[0] == found[0][0]), default=0)
     frames: list[str] = []
     for match, library in zip(found[start:], libraries[start:], strict=True):
         if _INTERPRETER.fullmatch(library):

@@ -17,6 +17,7 @@ from ipycudaguard.diagnose.frames import Place
 
 MISSING: Any = object()
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_QUOTED_KEY = re.compile(r"""\['([^'"]*)'\]""")
 _MAGIC_LINE = re.compile(r"^([ \t]*)(?:\w+ *= *)?(?:%%?[A-Za-z]|![^=]).*$", re.MULTILINE)
 
 
@@ -85,7 +86,7 @@ def operands(place: Place) -> Iterator[tuple[str, Any]]:
             return
         value = _evaluate(node, place)
         if value is not MISSING and not isinstance(node, ast.Constant):
-            yield ast.unparse(node), value
+            yield _QUOTED_KEY.sub(r'["\1"]', ast.unparse(node)), value
             return
         for child in ast.iter_child_nodes(node):
             yield from visit(child)

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipycudaguard.checks.demand import Demand, chunks, read, unexpanded
+from ipycudaguard.checks.demand import Demand, chunks, extremes, read
 from ipycudaguard.diagnose.context import dtype_name
 from ipycudaguard.report import Example, Histogram, Number, Offender, Window
 
 _MOST_EXAMPLES = 32
 _MOST_BAD_VALUES = 8
-_MOST_COUNTED = 4096  # distinct bad values
+_MOST_COUNTED = 256  # distinct bad values
 _BINS = 32
 _ROWS, _COLUMNS = 5, 9
 
@@ -60,9 +60,7 @@ def extent(tensor: Tensor) -> tuple[float, float] | None:
     """The least and greatest value. Both are NaN if any value is."""
     if not has_values(tensor):
         return None
-    tensor = unexpanded(tensor.detach())
-    parts = [tensor] if tensor.is_contiguous() else chunks(tensor)
-    ends = read([end for part in parts for end in part.aminmax()])
+    ends = read(extremes(tensor.detach()))
     return functools.reduce(union, zip(ends[::2], ends[1::2], strict=True), None)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import Module
 
-from ipycudaguard.checks.demand import CHUNK, Demand, chunks
+from ipycudaguard.checks.demand import Demand, chunks
 from ipycudaguard.checks.wrapping import Fault
 from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.frames import Place
@@ -21,6 +21,7 @@ from ipycudaguard.diagnose.syntax import is_a
 from ipycudaguard.report import Number, Report
 
 _MOST_COLUMNS = 200
+_MOST_VALUES = 1 << 22
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Evidence:
 
     @cached_property
     def sample(self) -> np.ndarray:
-        """The tensor's values, or the first million of them."""
+        """The tensor's values, or the first chunk of them."""
         return np.atleast_1d(values.on_host(next(chunks(self.demand.tensor))))
 
     @cached_property
@@ -102,7 +103,7 @@ class Evidence:
         """The distinct values of each larger column that could be where this batch came from."""
         batch = np.unique(self.used)
         for name, column in self._columns():
-            if self.used.size < column.size <= 16 * CHUNK and column.dtype.kind in "iu":
+            if self.used.size < column.size <= _MOST_VALUES and column.dtype.kind in "iu":
                 distinct = np.unique(column)
                 if distinct[-1] == batch[-1] and np.isin(batch, distinct).all():
                     yield name, distinct
@@ -116,7 +117,7 @@ class Evidence:
             if is_a(value, Tensor):
                 if (
                     value.is_floating_point()
-                    or value.numel() > CHUNK
+                    or value.numel() > _MOST_VALUES
                     or not values.has_values(value)
                 ):
                     continue

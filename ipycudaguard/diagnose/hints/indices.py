@@ -176,6 +176,8 @@ def start_at_one(e: Evidence) -> Hint | None:
         return None
     if whole and len(whole[0][1]) > e.size / 2:
         evidence = f"`{whole[0][0]}` runs from 1 to {e.size}"
+    elif low == 1 and e.size >= 10 and len(np.unique(e.used)) == e.size:
+        evidence = f"Every value from 1 to {e.size} occurs, and 0 does not"
     elif low == 1 and (e.size / (e.size + 1)) ** e.used.size < _CHANCE:
         evidence = f"The {e.used.size} values run from 1 to {e.size}, with no 0"
     else:

@@ -1,0 +1,120 @@
+"""Runs PyTorch's own valid samples with and without checks, forward and backward, and compares.
+
+    python benchmarks/checks_false_alarms.py [--device cuda] [--most N] [OP ...]
+
+`--most` takes a seeded choice of each op's samples. The exit status is 1 if any sample differs.
+"""
+
+import argparse
+import json
+import random
+import sys
+import warnings
+from collections import Counter
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
+
+from ipycudaguard.checks import wrapping
+from ipycudaguard.diagnose.guard import checking
+from ipycudaguard.report import GuardError
+
+
+def copied(value):
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def outcome(op, sample, backward):
+    """The results and gradients of one sample, or the exception that it raises."""
+    torch.manual_seed(0)
+    first = sample.input
+    if backward and isinstance(first, torch.Tensor) and first.is_floating_point():
+        first = first.detach().requires_grad_()
+    try:
+        results = tree_leaves(op(first, *sample.args, **sample.kwargs))
+    except Exception as error:
+        return error
+    results = [copied(result) for result in results] + gradient(first, results)
+    return results
+
+
+def gradient(leaf, results):
+    live = [r for r in results if isinstance(r, torch.Tensor) and r.grad_fn is not None]
+    if not live or not isinstance(leaf, torch.Tensor) or not leaf.requires_grad:
+        return []
+    try:
+        seeds = [torch.ones_like(result) for result in live]
+        return list(torch.autograd.grad(live, leaf, seeds, allow_unused=True))
+    except Exception as error:
+        return [type(error).__name__]
+
+
+def agree(plain, checked, exact):
+    if isinstance(plain, Exception) or isinstance(checked, Exception):
+        return type(plain) is type(checked)
+    if len(plain) != len(checked):
+        return False
+    for one, other in zip(plain, checked, strict=True):
+        if not isinstance(one, torch.Tensor):
+            if exact and repr(one) != repr(other):
+                return False
+        elif not isinstance(other, torch.Tensor) or one.shape != other.shape:
+            return False
+        elif exact:
+            try:
+                torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True)
+            except AssertionError:
+                return False
+    return True
+
+
+def compare(device, names, most):
+    counts, launches = Counter(samples=0, false_alarms=0, different=0), Counter()
+    check = wrapping._check
+
+    def counted(target, args, kwargs):
+        launches[target.name] += 1
+        return check(target, args, kwargs)
+
+    wrapping._check = counted
+    for op in op_db:
+        if names and not any(name in op.name for name in names):
+            continue
+        for dtype in {torch.float32, torch.int64} & set(op.supported_dtypes(device)):
+            torch.manual_seed(0)
+            samples = list(op.sample_inputs(device, dtype))
+            backward = op.supports_autograd and dtype.is_floating_point
+            for sample in random.Random(0).sample(samples, min(most, len(samples))):
+                plain = outcome(op, sample, backward)
+                before = launches.total()
+                with checking():
+                    checked = outcome(op, sample, backward)
+                counts["samples"] += 1
+                counts["reached_a_check"] += launches.total() > before
+                counts["fail_without_checks"] += isinstance(plain, Exception)
+                if agree(plain, checked, not op.has_nondeterministic_output):
+                    continue
+                stopped = isinstance(checked, GuardError) or "GuardError" in map(
+                    str, checked if isinstance(checked, list) else ()
+                )
+                if not stopped and not agree(plain, outcome(op, sample, backward), True):
+                    counts["vary_without_checks"] += 1
+                    print(op.full_name, "varies without checks", file=sys.stderr)
+                    continue
+                counts["false_alarms" if stopped else "different"] += 1
+                print(op.full_name, dtype, sample.summary(), repr(checked)[:200], file=sys.stderr)
+    return {**counts, "checked_ops_reached": len(launches)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", help="parts of op names")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--most", type=int, default=sys.maxsize)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    result = compare(options.device, options.ops, options.most)
+    print(json.dumps(result))
+    sys.exit(bool(result["false_alarms"] or result["different"]))

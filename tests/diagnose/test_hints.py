@@ -1,0 +1,90 @@
+"""Hints on cases that faults.toml lacks, and look-alikes on which a hint would be wrong."""
+
+import pytest
+
+from diagnose.cells import fault
+
+SETUP = """
+def classify(labels, classes, **options):
+    labels = torch.as_tensor(labels)
+    return F.cross_entropy(torch.ones(len(labels), classes), labels, **options)
+def tokenizer(size, added):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+    words = models.WordLevel({str(n): n for n in range(size)})
+    made = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+    made.add_tokens([f"<{n}>" for n in range(added)])
+    return made
+def gpt():
+    from transformers import GPT2Config, GPT2LMHeadModel
+    sizes = dict(n_layer=1, n_embd=8, n_head=2, vocab_size=50, n_positions=16)
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+"""
+GPT = "model = gpt(); tok = tokenizer"
+
+
+@pytest.mark.parametrize(
+    ("cell", "hint", "fix"),
+    [
+        (
+            f"{GPT}(50, 1); model(tensor([[3, 50]]))",
+            "tokenizer-too-large",
+            "model.resize_token_embeddings(len(tok))",
+        ),
+        (f"{GPT}(500, 0); model(tensor([[3, 321]]))", "tokenizer-too-large", None),
+        (f"{GPT}(50, 1); model(torch.ones(1, 20).long())", "too-long", "ids[..., :16]"),
+        ("model = gpt(); model(tensor([[3, 321, 77]]))", None, None),
+        (
+            "y = tensor([[3, 4, -1]]); gpt()(y.abs(), labels=y)",
+            "ignore-value",
+            "y.masked_fill(y == -1, -100)",
+        ),
+        ("classify([0, 2, -1, 1], 3)", "ignore-value", "ignore_index=-1"),
+        ("classify([0, 2, -100], 3, ignore_index=255)", "ignore-value", "ignore_index=-100"),
+        (
+            "y = tensor([[1], [-100]]); torch.ones(2, 3).gather(1, y)",
+            "ignore-value",
+            "y.masked_fill(y == -100, 0)",
+        ),
+        ("classify([0, 200, 255], 255)", "too-few-classes", "nn.Linear(..., 256)"),
+        ("y = tensor([-1, 1] * 4); classify(y, 2)", "two-valued-labels", "(y > 0).long()"),
+        ("y = tensor([0, 255] * 4); classify(y, 2)", "two-valued-labels", "(y > 0).long()"),
+        ("classify([0, 1, 2, 3], 3)", "too-few-classes", "nn.Linear(..., 4)"),
+        ("classify([3, 1], 3)", None, None),
+        (
+            "data = tensor([0] + [1, 2, 3] * 9); classify(data[1:], 3)",
+            "too-few-classes",
+            "nn.Linear(..., 4)",
+        ),
+        ("nn.Embedding(100, 2)(torch.randint(0, 5000, (64,)))", None, None),
+        ("codes = torch.arange(1, 101); nn.Embedding(100, 2)(codes)", "start-at-one", "codes - 1"),
+        ("torch.ones(5, 3)[torch.arange(9)]", None, None),
+        ("torch.ones(2, 3).gather(1, tensor([[-1], [2]]))", None, None),
+        (
+            "torch.ones(3)[tensor([float('nan')]).long().clamp(max=-2**63)]",
+            "nan-cast",
+            "%cudaguard replay --trace",
+        ),
+        (
+            "p = nn.Linear(2, 9)(torch.ones(2)).log_softmax(0); p.multinomial(1)",
+            "log-probabilities",
+            "p.exp()",
+        ),
+        ("p = torch.randn(50); p.multinomial(1)", "logits", "p.softmax(-1)"),
+        ("p = torch.randn(9, requires_grad=True).tanh(); p.bernoulli()", "tanh", "(p + 1) / 2"),
+        (
+            "x = tensor([0., 17, 255]); F.binary_cross_entropy(torch.rand(3), x)",
+            "unscaled",
+            "x / 255",
+        ),
+        ("F.binary_cross_entropy(torch.rand(50), torch.randn(50))", None, None),
+        ("F.binary_cross_entropy(tensor([0., 1, 2, 7]), torch.rand(4))", None, None),
+        (
+            "net = nn.Linear(2, 2); (net(torch.ones(2)) * torch.nan).bernoulli()",
+            "nan",
+            "%cudaguard replay --trace",
+        ),
+    ],
+)
+def test_the_hint(cell, hint, fix):
+    assert [(h.name, h.fix) for h in fault(cell, SETUP).hints] == ([(hint, fix)] if hint else [])
