@@ -29,14 +29,15 @@ def outcome(op, sample, backward):
     """The results and gradients of one sample, or the exception that it raises."""
     torch.manual_seed(0)
     first = sample.input
+    if sample.kwargs.get("max_norm") is not None:
+        first = first.clone()  # the op rescales its input in place
     if backward and isinstance(first, torch.Tensor) and first.is_floating_point():
         first = first.detach().requires_grad_()
     try:
         results = tree_leaves(op(first, *sample.args, **sample.kwargs))
     except Exception as error:
         return error
-    results = [copied(result) for result in results] + gradient(first, results)
-    return results
+    return [copied(result) for result in results] + gradient(first, results)
 
 
 def gradient(leaf, results):
@@ -98,10 +99,6 @@ def compare(device, names, most):
                 stopped = isinstance(checked, GuardError) or "GuardError" in map(
                     str, checked if isinstance(checked, list) else ()
                 )
-                if not stopped and not agree(plain, outcome(op, sample, backward), True):
-                    counts["vary_without_checks"] += 1
-                    print(op.full_name, "varies without checks", file=sys.stderr)
-                    continue
                 counts["false_alarms" if stopped else "different"] += 1
                 print(op.full_name, dtype, sample.summary(), repr(checked)[:200], file=sys.stderr)
     return {**counts, "checked_ops_reached": len(launches)}

@@ -29,7 +29,9 @@ def surround(report: Report, stack: list[Place], scope: Scope) -> Names:
     """Fill in where the fault happened, and return the names that were in reach."""
     locate(report, stack, scope)
     names = Names(stack, scope)
-    report.module = innermost_module(stack, names)[0]
+    report.module, module = innermost_module(stack, names)
+    if report.module and module is not None:
+        names.prefer(report.module, module)
     for place in (place for place in stack if place.user):
         for name in syntax.loop_names(place):
             value = place.locals.get(name, syntax.MISSING)

@@ -63,6 +63,12 @@ class Names:
         named = self._by_id.get(id(value))
         return named.name if named else None
 
+    def prefer(self, name: str, module: Module) -> None:
+        """Name a module's own tensors after it: a tied weight has another name that is shorter."""
+        for step, child in children(module):
+            if is_a(child, Tensor):
+                self._by_id[id(child)] = Named(name + step, child, on_line=False)
+
     def instances(self, kind: Any) -> Iterator[Named]:
         return (named for named in self.all if is_a(named.value, kind))
 

@@ -51,6 +51,26 @@ GPT = "model = gpt(); tok = tokenizer"
         ("y = tensor([0, 255] * 4); classify(y, 2)", "two-valued-labels", "(y > 0).long()"),
         ("classify([0, 1, 2, 3], 3)", "too-few-classes", "nn.Linear(..., 4)"),
         ("classify([3, 1], 3)", None, None),
+        ("y = tensor([-1, 0, 1] * 6); classify(y, 3)", "renumber", "y + 1"),
+        ("classify([-1, 0, 1], 3)", None, None),
+        (
+            "y = tensor([2, 4] * 6); classify(y, 2)",
+            "renumber",
+            "torch.searchsorted(all_labels.unique(), y)",
+        ),
+        ("classify([0, 60, 255], 50)", None, None),
+        ("nn.Embedding(3, 2, padding_idx=0)(tensor([1, 2, 3] * 9))", "reserved-zero", None),
+        (
+            "F.ctc_loss(-torch.ones(30, 1, 3), tensor([[1, 2, 3] * 4]), [30], [12])",
+            "reserved-zero",
+            None,
+        ),
+        ("z = tensor([[0, 1], [-torch.inf] * 2]); z.softmax(1).multinomial(1)", "masked-row", None),
+        (
+            "m = gpt().half(); z = m(tensor([[1]])).logits[0]; (z / 0).softmax(1).multinomial(1)",
+            "nan",
+            "%cudaguard replay --trace",
+        ),
         (
             "data = tensor([0] + [1, 2, 3] * 9); classify(data[1:], 3)",
             "too-few-classes",

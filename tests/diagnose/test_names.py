@@ -73,6 +73,16 @@ def test_the_modules_path(cell, module):
     assert fault(cell, SETUP).module == module
 
 
+def test_a_tied_weight_is_named_after_the_module_that_is_running():
+    setup = """
+net = nn.ModuleDict({"head": nn.Linear(2, 5), "body": nn.Sequential(embed)})
+net.head.weight = embed.weight
+del embed
+"""
+    report = fault("net.body(ids)", SETUP + setup)
+    assert "for `net.body.0`," in report.headline and report.tensors[0].name == "net.body.0.weight"
+
+
 def test_only_the_enclosing_loops_count():
     cell = """
         for done in range(2):

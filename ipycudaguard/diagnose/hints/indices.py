@@ -133,7 +133,7 @@ def ignore_value(e: Evidence) -> Hint | None:
     some_good = bool((e.used != value).any())
     if not (
         value == -100
-        or (value == -1 and labels and some_good)
+        or (value == -1 and labels and some_good and e.seen[1] != e.size - 2)  # or all one too low
         or (value == 255 and labelish and e.size <= 200 and some_good)
     ):
         return None
@@ -147,6 +147,37 @@ def ignore_value(e: Evidence) -> Hint | None:
     if in_library or (e.sample == ignored).any():
         return Hint("ignore-value", cause, f"{e.name}.masked_fill({e.name} == {value}, {ignored})")
     return Hint("ignore-value", cause, f"ignore_index={value}")
+
+
+def reserved_zero(e: Evidence) -> Hint | None:
+    arguments = e.fault.arguments
+    if e.bad_values != [e.size] or 0 not in (arguments.get("blank"), arguments.get("padding_idx")):
+        return None
+    kept_for, what = ("the blank", "classes") if "blank" in arguments else ("padding", "rows")
+    cause = (
+        f"0 is kept for {kept_for}, so ids up to {e.size} need {e.size + 1} {what}, not {e.size}."
+    )
+    return Hint("reserved-zero", cause)
+
+
+def gaps(e: Evidence) -> Hint | None:
+    if e.demand.role != "class" or not e.indexes or e.size < 2 or "blank" in e.fault.arguments:
+        return None
+    batch = [(e.name, np.unique(e.used))] if e.used.size >= 5 * e.size else []
+    datasets = list(e.datasets())
+    if any(len(distinct) > e.size for _, distinct in datasets):
+        return None
+    for name, distinct in (*datasets, *batch):
+        if len(distinct) == e.size:
+            low, high = distinct[0], distinct[-1]
+            cause = (
+                f"`{name}` has {e.size} distinct labels, as many as there are classes, but they "
+            )
+            cause += f"run from {low} to {high}. Renumber them from 0."
+            shift = f"{e.name} {'-' if low > 0 else '+'} {abs(low)}"
+            lookup = f"torch.searchsorted(all_labels.unique(), {e.name})"
+            return Hint("renumber", cause, shift if high - low + 1 == e.size else lookup)
+    return None
 
 
 def on_the_edge(e: Evidence) -> Hint | None:
@@ -206,12 +237,14 @@ def too_few_classes(e: Evidence) -> Hint | None:
     low, high = e.seen
     if e.demand.role != "class" or low < 0 or not 0 < e.size <= high < 4 * e.size + 100:
         return None
+    if low >= e.size or (high == 255 and e.size <= 200):
+        return None  # no label fits, or the greatest may be a marker
     if high == e.size and low > 0 and not any(distinct[0] == 0 for _, distinct in e.datasets()):
         return None  # they may as well start at 1
     configs = (attributes(module).get("config") for module in e.modules)
     head = "`num_classes` is" if e.fault.op == "one_hot" else "the head has"
     cause = f"Labels up to {high} need {high + 1} classes, and {head} {e.size}."
-    cause += " If those labels are right, it is too narrow."
+    cause += " It is too narrow, unless the labels are wrong or their numbering has gaps."
     fix = None
     if any(getattr(config, "num_labels", None) == e.size for config in configs):
         fix = f"from_pretrained(..., num_labels={high + 1})"

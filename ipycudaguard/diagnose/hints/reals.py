@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 
 from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.hints.evidence import Evidence
+from ipycudaguard.diagnose.syntax import is_a
 from ipycudaguard.report import Hint
 
 _MOST_NODES = 20_000
@@ -49,6 +50,18 @@ def _inputs(e: Evidence, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
                     yield name, value
 
 
+def _scores_beside(e: Evidence, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Tensors of the same shape where the op was called, such as the logits of probabilities."""
+    if e.fault.op != "multinomial":
+        return
+    for place in e.stack[-2:]:
+        for name, value in place.locals.items():
+            if not is_a(value, Tensor) or value is tensor or not values.has_values(value):
+                continue
+            if value.is_floating_point() and value.shape == tensor.shape:
+                yield name, value
+
+
 def not_finite(e: Evidence) -> Hint | None:
     tensor = e.fault.demand.tensor
     if e.indexes and any(value in _CAST_NAN for value in e.bad_values):
@@ -65,6 +78,13 @@ def not_finite(e: Evidence) -> Hint | None:
         fact = f"The values are {'NaN' if 'nan' in e.bad_values else 'infinite'}"
     else:
         return None
+    sources = list(_scores_beside(e, tensor))
+    for name, scores in sources:
+        masked = (scores == -torch.inf).all(-1).cpu()
+        if masked.any() and torch.equal(masked, tensor.isnan().all(-1).cpu()):
+            cause = f"{fact} in just the rows where all of `{name}` is -inf: everything there was "
+            cause += "masked out, and the softmax of such a row is NaN."
+            return Hint("masked-row", cause)
     weights = _weights(e, tensor)
     if broken := [weight for weight in weights if not values.is_finite(weight)]:
         name = next(filter(None, map(e.names.of, broken)), None)
@@ -78,7 +98,8 @@ def not_finite(e: Evidence) -> Hint | None:
         if ends and not ends[1] < torch.inf:  # -inf alone is an ordinary mask
             cause = f"{fact}, and the input `{name}` already holds NaN or infinity."
             return Hint("nan-input", cause, f"torch.isfinite({name}).logical_not().nonzero()")
-    if sum(weight.dtype == torch.float16 for weight in weights) > len(weights) / 2:
+    half = sum(weight.dtype == torch.float16 for weight in weights) > len(weights) / 2
+    if half and not any(values.is_finite(scores) for _, scores in sources):
         owner = next(filter(None, map(e.names.of, reversed(e.modules))), "model")
         cause = f"{fact}, and the weights are finite float16, which overflows above 65504."
         cause += " bfloat16 has the range of float32."
