@@ -3,13 +3,15 @@
 import ast
 import os
 import queue
+import re
 import tempfile
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 from jupyter_client import KernelManager
 
 import gpu
@@ -53,7 +55,20 @@ class Outcome:
 
     @property
     def traceback(self):
-        return "\n".join(line for c in self.contents("error") for line in c["traceback"])
+        lines = (line for c in self.contents("error") for line in c["traceback"])
+        return re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(lines))
+
+    @property
+    def notes(self):
+        """What the guard said was not exact."""
+        return [line for line in self.stderr.splitlines() if line.startswith("cudaguard: ")]
+
+    @property
+    def evidence(self):
+        """What must not depend on whether the cell was guarded."""
+        shown = ("display_data", "update_display_data", "clear_output", "execute_result")
+        rich = [(kind, sorted(c.get("data", ()))) for kind, c in self.messages if kind in shown]
+        return self.stdout, self.result, rich, self.error
 
     @property
     def report(self):
@@ -115,6 +130,18 @@ class Kernel:
         assert outcome.status == "ok", outcome.traceback or outcome.stderr
         return outcome
 
+    def family(self):
+        """Every process that descends from the kernel."""
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def worker_pid(self):
+        return int(self.ok("%%cudaguard\nprint(__import__('os').getpid())").stdout)
+
+    def restart(self):
+        self.manager.restart_kernel(now=True)
+        self.client.wait_for_ready(CELL_SECONDS)
+        self.ok("%load_ext ipycudaguard")
+
     def value(self, expression):
         return ast.literal_eval(self.ok(f"print(repr(({expression})))").stdout)
 
@@ -137,3 +164,37 @@ def kernel(device="cpu", simulated_only=False, **env):
         finally:
             started.client.stop_channels()
             manager.shutdown_kernel(now=True)
+
+
+class Fleet(ExitStack):
+    """Kernels by device and name, each started on first use and emptied at every later one."""
+
+    def __init__(self):
+        super().__init__()
+        self.kernels = {}
+
+    def get(self, device, name=""):
+        if (device, name) not in self.kernels:
+            self.kernels[device, name] = self.enter_context(kernel(device))
+        found = self.kernels[device, name]
+        found.ok(f"%reset -f\n%cudaguard off\ndevice = {device!r}")
+        return found
+
+    def both(self, device, before=(), cells=(), after=""):
+        """Run a notebook plain and guarded. Returns each one's outcomes."""
+        runs = []
+        for name, magic in (("plain", ""), ("", "%%cudaguard\n")):
+            book = self.get(device, name)
+            for source in before:
+                book.ok(source)
+            runs.append([book.run(magic + textwrap.dedent(cell).lstrip("\n")) for cell in cells])
+            runs[-1].append(book.run(after))
+        return runs
+
+    def assert_same(self, device, before=(), cells=(), after=""):
+        plain, guarded = self.both(device, before, cells, after)
+        assert plain[-1].stdout, plain[-1].traceback
+        assert [o.evidence for o in guarded] == [o.evidence for o in plain], [
+            o.stderr + o.traceback for o in guarded
+        ]
+        return guarded
