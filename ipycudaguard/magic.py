@@ -111,7 +111,7 @@ class CudaGuard(Magics):
         self._entry: Entry | None = None
         self._depth = 0
 
-    @cell_magic("cudaguard")
+    @cell_magic("cudaguard")  # type: ignore[arg-type]
     def guard_cell(self, line: str, cell: str) -> None:
         """Run the cell in a worker process, with blocking launches and checks.
 
@@ -139,7 +139,7 @@ class CudaGuard(Magics):
         if error := self.commands.guard(source, options):
             raise error
 
-    @line_magic("cudaguard")
+    @line_magic("cudaguard")  # type: ignore[arg-type]
     def command(self, line: str) -> None:
         """Show the guard's status, or act on the last failed cell.
 
@@ -215,7 +215,7 @@ class CudaGuard(Magics):
 
     def _request(self) -> dict[str, Any]:
         """What the JupyterLab extension has asked, in the request's metadata."""
-        kernel = getattr(self.shell, "kernel", None)
+        kernel: Any = getattr(self.shell, "kernel", None)
         metadata = kernel.get_parent().get("metadata") if hasattr(kernel, "get_parent") else None
         request = (metadata or {}).get("ipycudaguard")
         return request if isinstance(request, dict) else {}
@@ -230,12 +230,15 @@ class CudaGuard(Magics):
         worker_only = [flag for flag in ("timeout", "lend", "blocking") if flag in given]
         if given.get("inline") and worker_only:
             _cell_parser().error(f"--inline has no worker, which `{worker_only[0]}` is about")
-        defaults = Options(self.inline and not worker_only, self.checks, self.blocking)
-        return defaults._replace(
-            **{"timeout": self.timeout, "lend": self.lend} | given,
+        return Options(
+            inline=self.inline and not worker_only,
+            checks=self.checks,
+            blocking=self.blocking,
+            timeout=self.timeout,
+            lend=self.lend,
             fork=self.start_method == "fork",
             memfd=self.transport == "memfd",
-        )
+        )._replace(**given)
 
     def _take_over(self, action: Any) -> None:
         """Run this one cell ourselves, with its source and its history left as they are."""

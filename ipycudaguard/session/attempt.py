@@ -137,7 +137,7 @@ class Attempt:
         return hand
 
     def _greet(self, hand: Hand) -> Hand:
-        self.attendant.progress.step("starting the worker")
+        self.attendant.progress.step("starting the worker", patience=15)
         self.pool.watch.retake(self.pool.watch.stale())
         try:
             hand.await_ready()

@@ -18,8 +18,6 @@ from ipycudaguard.diagnose.log import DeviceLog
 from ipycudaguard.process.channel import Remote
 from ipycudaguard.session.room import size
 
-_PATIENCE = 2.0
-
 
 class Stop(BaseException):
     """The worker must be killed, for the reason given."""
@@ -60,34 +58,36 @@ class Interrupts:
 
 
 class Progress:
-    """One line on stderr, which appears when a step has taken two seconds and then vanishes."""
+    """One line on stderr, which appears when a step has taken longer than its patience."""
 
     def __init__(self) -> None:
         self._text, self._total, self._done = "", 0, 0
         self._since = self._drawn = time.monotonic()
-        self._width = 0
+        self._patience, self._width = 0.0, 0
 
-    def step(self, text: str, total: int = 0) -> None:
-        if not self._text:
+    def step(self, text: str, total: int = 0, patience: float = 2.0) -> None:
+        if not self._text or (patience != self._patience and not self._width):
             self._since = time.monotonic()
-        self._text, self._total, self._done = text, total, 0
+        self._text, self._total, self._done, self._patience = text, total, 0, patience
 
     def advance(self, count: int = 0) -> None:
         self._done += count
         now = time.monotonic()
-        if self._text and now - self._since > _PATIENCE and now - self._drawn > 0.25:
+        if self._text and now - self._since > self._patience and now - self._drawn > 0.25:
             amount = f", {size(self._done)}" if self._done else ""
             amount += f" of {size(self._total)}" if self._done and self._total else ""
-            line = f"cudaguard: {self._text}{amount} ({now - self._since:.0f} s)"
-            sys.stderr.write(f"\r{line:<{self._width}}")
-            sys.stderr.flush()
-            self._drawn, self._width = now, max(self._width, len(line))
+            self._draw(f"{self._text}{amount} ({now - self._since:.0f} s)")
 
     def clear(self) -> None:
+        # JupyterLab would show an erased line as an empty red band.
         if self._width:
-            sys.stderr.write(f"\r{'':<{self._width}}\r")
-            sys.stderr.flush()
+            self._draw(f"{self._text}: done after {time.monotonic() - self._since:.0f} s", "\n")
         self._text, self._width = "", 0
+
+    def _draw(self, text: str, end: str = "") -> None:
+        self._drawn, self._width = time.monotonic(), max(self._width, len(text))
+        sys.stderr.write(f"\r[cudaguard] {text:<{self._width}}{end}")
+        sys.stderr.flush()
 
 
 def show(shell: Any, kind: str, content: dict[str, Any]) -> None:

@@ -118,6 +118,12 @@ class Session:
             if self.entry:
                 self.entry.rolled_back = True
             return self.fail(outcome.report, failure)
+        self.say(
+            [
+                f"The output had {a.count} × `{a.condition}` failed in {a.file}, though no launch failed."
+                for a in attempt.attendant.log.asserts
+            ]
+        )
         if work is None:
             self.say(attempt.notes)
             raise GuardRefused(
@@ -155,6 +161,7 @@ class Session:
     def fail(self, report: Report, failure: Failure | None) -> GuardError:
         if failure:
             failure.report, self.failure = report, failure
+        report.source = [line for line in report.source if line.text != cells.HEADER]
         latest.put(report)
         self.screen.report(report, failure)
         error = GuardError(report)

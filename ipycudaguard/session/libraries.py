@@ -9,7 +9,7 @@ from typing import Any
 from ipycudaguard.process.channel import Channel
 from ipycudaguard.state import patches, settings
 from ipycudaguard.state.provenance import is_own, module_dict
-from ipycudaguard.state.watch import MISSING, Path, Watch, peek
+from ipycudaguard.state.watch import Path, Watch, peek
 
 
 class Comparison:
@@ -66,12 +66,12 @@ class Comparison:
                 for path in paths
                 # A class that differs travels whole, and one that the worker lacks has no slots.
                 if (len(path) == 2 or (path[:2] in theirs and path[:2] not in paths))
-                and patches.is_patch(path, peek(path), theirs.get(path))
+                and patches.is_patch(self.watch.snapshots[name], path, peek(path), theirs.get(path))
             ]
             version = (name, "__version__")
-            if version in paths and version in theirs and "." not in name and not is_own(name):
-                if peek(version) is not MISSING:
-                    self._versions[name] = theirs[version][2]
+            differs = version in paths and version in theirs and version in ours
+            if differs and "." not in name and not is_own(name):
+                self._versions[name] = theirs[version][2]
 
     def _collect(self, names: Iterable[str]) -> tuple[set[Path], list[Path]]:
         names = [name for name in names if name in self._differing]

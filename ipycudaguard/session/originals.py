@@ -19,16 +19,19 @@ from ipycudaguard.state.decode import Parcel
 from ipycudaguard.state.encode import Walk
 from ipycudaguard.state.kinds import Description, Inline, Unmovable, is_a
 from ipycudaguard.state.lost import WAY_OUT
-from ipycudaguard.state.provenance import home, is_own, is_users
+from ipycudaguard.state.provenance import COMPILER_GLOBALS, home, is_own, is_users
 from ipycudaguard.state.reach import Mentions, mentions
-from ipycudaguard.state.reducers.code import FUNCTION
 from ipycudaguard.state.replica import Replica
 from ipycudaguard.state.watch import MISSING, Path
 from ipycudaguard.worker.messages import Bindings
 from ipycudaguard.worker.proxy import SPECIAL_METHODS
 
 # IPython's record of inputs and outputs, which holds on to every result.
-BOOKKEEPING = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|__\w+__|_exit_code")
+BOOKKEEPING = re.compile(
+    r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|__\w+__|_exit_code|"
+    + ".*|".join(COMPILER_GLOBALS)
+    + ".*"
+)
 SHELL_BUILTINS = ("get_ipython", "exit", "quit", "open")
 
 
@@ -64,6 +67,7 @@ class Originals(Replica):
     def release(self) -> None:
         """Hold nothing, even if a traceback still holds this object."""
         self.atlas.on_own_module = lambda name: None
+        self.table.objects.clear()
         vars(self).clear()
 
 
@@ -165,7 +169,7 @@ class Shipment:
         return type(value) in (bool, int, float) or (is_a(value, type) and not is_users(value))
 
     def _observe(self, value: Any, description: Description) -> None:
-        if description.kind is FUNCTION:
+        if type(value) is types.FunctionType and not description.kind.by_reference:
             if value.__globals__ is self.namespace:
                 self.reach(mentions(value.__code__))
             elif is_own(home(value)):

@@ -32,6 +32,10 @@ from ipycudaguard.state.watch import MISSING
 
 _ON_DEVICE = "its values were on the GPU"
 _MOST_NAMES = 30
+WHAT_NEXT = (
+    "`%cudaguard replay` reruns this kernel's cells with checks on, to find the cause. "
+    "`%cudaguard recover` saves what survives, for `%cudaguard restore` after the restart."
+)
 
 
 class _Survivors(Replica):
@@ -100,14 +104,14 @@ def _without_modules(variables: dict[str, Any]) -> list[str]:
 def death_notice(session: Session, error: str) -> str:
     saved, lost = survey(session)
     on_device = [name for name, reason in lost.items() if reason == _ON_DEVICE]
+    surviving = [*_without_modules(saved), *(name for name in lost if name not in on_device)]
     return (
         f"This kernel's CUDA context is dead ({error}), and only a restart brings it back. "
         "Launches are asynchronous, so the line in the traceback may be innocent: the fault can "
         "lie before it, or in an earlier cell.\n\n"
         f"- Values lost with the GPU's memory: {_names(on_device)}\n"
-        f"- Surviving: {_names([*_without_modules(saved), *(n for n in lost if n not in on_device)])}"
-        "\n\n`%cudaguard replay` reruns this kernel's cells with checks on, to find the cause. "
-        "`%cudaguard recover` saves what survives, for `%cudaguard restore` after the restart."
+        f"- Surviving: {_names(surviving)}"
+        f"\n\n{WHAT_NEXT}"
     )
 
 

@@ -21,13 +21,9 @@ LEND = "`%%cudaguard --lend` frees the kernel's copy on the GPU while the worker
 
 
 def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            break
-        count /= 1000
-    else:
-        unit = "TB"
-    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
+    power = min((len(str(int(count))) - 1) // 3, 4)
+    count, unit = count / 1000**power, ("B", "kB", "MB", "GB", "TB")[power]
+    return f"{count:.{int(0 < power and count < 100)}f} {unit}"
 
 
 def largest(sizes: Counter[str], most: int = 4) -> str:

@@ -60,10 +60,15 @@ class Sharing:
         return *self._explore(index, [target, *self._arguments]), not silent
 
     def call(
-        self, index: int | None, operation: str, name: str, *parcels: Parcel
-    ) -> tuple[Parcel, Parcel, list[str], tuple[list[int], list[str]]]:
+        self,
+        index: int | None,
+        operation: str,
+        name: str,
+        own: Parcel,
+        updates: Parcel,
+        random: dict[str, Any],
+    ) -> tuple[Parcel, Parcel, dict[str, Any], list[str], tuple[list[int], list[str]]]:
         originals, call = self.originals, Call(self.originals)
-        own, streams, updates = parcels
         rebound = dict(zip(updates.labels, self._receive(updates), strict=True))
         originals.namespace.update(rebound)
         originals.sent.update(rebound)
@@ -71,16 +76,15 @@ class Sharing:
         self._arguments = []
         ((args, kwargs),), copied = call.unpack(own, self.inbound)
         call.mark(copied)
-        (random,), _ = call.unpack(streams, self.inbound)
         ours = random and settings.capture(settings.RANDOM)
-        settings.apply(settings.RANDOM, random or {})
+        settings.apply(settings.RANDOM, random)
         try:
             with self.interruptible():
                 raised, result = False, self._perform(index, operation, name, args, kwargs)
         except BaseException as error:
             raised, result = True, error.with_traceback(None)
         random = random and settings.capture(settings.RANDOM)
-        settings.apply(settings.RANDOM, ours or {})  # they are the cell's, until it commits
+        settings.apply(settings.RANDOM, ours)  # they are the cell's, until it commits
 
         if self._start is not None:  # the worker has read the last call's bytes
             self.outbound.end = self._start
@@ -88,7 +92,7 @@ class Sharing:
         if operation == "get" and not raised and _may_be_mutated(result):
             call.pinned = id(result)
         mutated = call.changes(copied, with_bytes=True).updated
-        own = call.pack([("", Inline((raised, result, random)))], self.outbound, mutated)
+        own = call.pack([("", Inline((raised, result)))], self.outbound, mutated)
         results = call.shared[given:]
         roots = [
             (variable, value)
@@ -107,7 +111,13 @@ class Sharing:
             if not originals.table.parents[new] and index is not None:
                 originals.table.parents[new] = index
         copies = [value for value in fresh if id(value) in originals.copied]
-        return parcel, own, [variable for variable, _ in roots], self._explore(index, copies)
+        return (
+            parcel,
+            own,
+            random,
+            [variable for variable, _ in roots],
+            self._explore(index, copies),
+        )
 
     def stale(self, changed_by_cell: Iterable[int]) -> list[str]:
         """A sentence for each kernel object that worked on other values than the cell did."""
@@ -155,7 +165,8 @@ class Sharing:
 
     def _explore(self, index: int | None, starts: list[Any]) -> tuple[list[int], list[str]]:
         originals, table = self.originals, self.originals.table
-        unshared, shared, names = self._unshared.setdefault(index, {}), [], set[str]()
+        unshared, names = self._unshared.setdefault(index, {}), set[str]()
+        shared: list[int] = []
         queue, seen = deque((start, False) for start in starts), set(map(id, starts))
         while queue and len(seen) < _MOST_EXPLORED:
             value, bulk = queue.popleft()

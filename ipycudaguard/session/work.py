@@ -12,6 +12,7 @@ from ipycudaguard.session.options import GuardRefused
 from ipycudaguard.session.originals import Originals
 from ipycudaguard.state import patches, settings
 from ipycudaguard.state.decode import Delivery
+from ipycudaguard.state.lost import Lost, LostError
 from ipycudaguard.state.memory import Arena
 from ipycudaguard.state.provenance import PROCESS_PACKAGES, package
 from ipycudaguard.state.replica import no_collection
@@ -60,11 +61,11 @@ class Work:
             self._bind(values)
         self.results = [values[at] for at in outcome.results]
         if outcome.error is not None:
-            error, frames = values[outcome.error]
-            if not isinstance(error, BaseException):
-                error = RuntimeError(f"the cell raised {error!r}")
-            self.error = error.with_traceback(tracebacks.rebuild(frames, self.namespace))
-            vars(error)["_render_traceback_"] = outcome.traceback.copy
+            raised, frames = values[outcome.error]
+            if not isinstance(raised, BaseException):
+                raised = RuntimeError(f"the cell raised {raised!r}")
+            self.error = raised.with_traceback(tracebacks.rebuild(frames, self.namespace))
+            vars(raised)["_render_traceback_"] = outcome.traceback.copy
         self.notes += originals.sentences()
 
     def shelve(self) -> None:
@@ -122,6 +123,8 @@ class Work:
         self.namespace.update(variables)
         for path, value in bindings.slot_values(values).items():
             with self._or_say(f"`{'.'.join(path)}`"):
+                if type(value) is Lost:
+                    raise LostError("it could not leave the worker")
                 patches.write(path, value)
         for name, value in bindings.setting_values(values).items():
             with self._or_say(name):

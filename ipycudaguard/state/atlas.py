@@ -68,8 +68,8 @@ class Atlas:
         return self._labels.get(id(value))
 
     def name(self, value: Any) -> Path | None:
-        for path in (*_declared_names(value), self.watch.index.get(id(value))):
-            if path and path[0] != "__main__" and peek(path) is value:
+        for path in (*_declared_names(value), *self.watch.holders(value)):
+            if path[0] != "__main__" and peek(path) is value:
                 if is_own(path[0]):
                     self.on_own_module(path[0])
                     if path[1:] != ("__dict__",) and is_state(value):

@@ -65,7 +65,7 @@ class Blob(NamedTuple):
 
 
 class Arena:
-    """A file of blobs, which it owns. It is read and written, not mapped, so a full disk is an OSError."""
+    """Owns a file of blobs. It is written, not mapped, so that a full disk is an OSError."""
 
     def __init__(self, fd: int, end: int = 0) -> None:
         self.fd, self.end = fd, end

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dis
 import functools
 import re
 import sys
@@ -19,9 +18,16 @@ from typing import Any
 
 from ipycudaguard.state.atlas import Atlas, is_state
 from ipycudaguard.state.kinds import is_a
-from ipycudaguard.state.provenance import PROCESS_PACKAGES, home, is_own, module_dict, package
+from ipycudaguard.state.provenance import (
+    COMPILER_GLOBALS,
+    PROCESS_PACKAGES,
+    home,
+    is_own,
+    module_dict,
+    package,
+)
 from ipycudaguard.state.reducers.registry import look_up
-from ipycudaguard.state.watch import MISSING, Fingerprint, Path, fingerprint, peek
+from ipycudaguard.state.watch import MISSING, Fingerprint, Path, Snapshot, fingerprint, peek
 
 # The compiler patches torch while it runs, and keeps its own record of having done so.
 _COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "triton")
@@ -47,8 +53,10 @@ def write(path: Path, value: Any) -> None:
         setattr(owner, path[-1], value)
 
 
-def is_patch(path: Path, value: Any, other: Fingerprint | None) -> bool:
+def is_patch(module: Snapshot, path: Path, value: Any, other: Fingerprint | None) -> bool:
     """Whether a slot should take `value` in the process where it has the fingerprint `other`."""
+    if path[-1].startswith(COMPILER_GLOBALS) and path[-1] != "__import__":
+        return False
     if is_own(path[0]):
         return not (is_a(value, types.ModuleType) or (value is MISSING and _is_module(other)))
     if value is MISSING:
@@ -63,8 +71,9 @@ def is_patch(path: Path, value: Any, other: Fingerprint | None) -> bool:
         # A name that is new to a module is a lazy import's cache.
         return other[0] == "code" or not path[-1].startswith("_") if other else len(path) > 2
     if sort == "atom" and other and other[0] == "atom":
-        public = not path[-1].startswith("_")
-        return (public and (len(path) > 2 or path[-1].isupper())) or _has_setter(path)
+        if not path[-1].startswith("_") and (len(path) > 2 or path[-1].isupper()):
+            return True
+        return len(path) == 2 and any(map(_SETTER.match, module.writers(path[1])))
     return False
 
 
@@ -79,15 +88,6 @@ def by_user(mark: Fingerprint) -> bool:
 def by_notebook(value: Any) -> bool:
     sort, origin, _ = fingerprint(value)
     return origin == "__main__" and sort != "atom"
-
-
-def _has_setter(path: Path) -> bool:
-    return any(
-        instruction.opname == "STORE_GLOBAL" and instruction.argval == path[1]
-        for name, function in list(module_dict(sys.modules[path[0]]).items())
-        if type(function) is types.FunctionType and _SETTER.match(name)
-        for instruction in dis.get_instructions(function)
-    )
 
 
 def own_imports(name: str) -> list[str]:
@@ -106,7 +106,9 @@ def state_slots(slots: Iterable[tuple[Path, Any]]) -> list[Path]:
     return [
         path
         for path, value in slots
-        if is_state(value) and not (len(path) > 2 and _is_machinery(path))
+        if is_state(value)
+        and not path[-1].startswith(COMPILER_GLOBALS)
+        and not (len(path) > 2 and _is_machinery(path))
     ]
 
 

@@ -19,13 +19,16 @@ PROCESS_PACKAGES = frozenset(
     """IPython __main__ __mp_main__ _distutils_hack _frozen_importlib _frozen_importlib_external
     _pydev_bundle _pydev_runfiles _pydevd_bundle _pydevd_frame_eval _pydevd_sys_monitoring asyncio
     comm concurrent coverage debugpy getpass importlib ipycudaguard ipykernel ipykernel_launcher
-    jedi jupyter_client jupyter_core multiprocessing nest_asyncio parso pdb prompt_toolkit pydev_ipython
-    pydevd pydevd_file_utils pydevd_plugins pydevd_tracing signal site sitecustomize sys threading
-    tornado zmq""".split()  # noqa: SIM905
+    jedi jupyter_client jupyter_core multiprocessing nest_asyncio parso pdb prompt_toolkit
+    pydev_ipython pydevd pydevd_file_utils pydevd_plugins pydevd_tracing signal site sitecustomize
+    sys threading tornado zmq""".split()  # noqa: SIM905
 )
 
 # A checkout of this many files is a library that is being worked on, not a notebook's helper.
 _LIBRARY_FILES = 300
+
+# What `torch.compile` adds to the globals of each function that it compiles.
+COMPILER_GLOBALS = ("__compiled_fn", "__resume_at", "__import_", "__builtins_dict", "__gen_rand")
 
 _module_of = type.__dict__["__module__"].__get__
 
@@ -36,7 +39,7 @@ def package(module_name: str) -> str:
 
 def module_dict(module: types.ModuleType) -> dict[str, Any]:
     """A module's globals, without waking a lazy module."""
-    found: dict[str, Any] = types.ModuleType.__dict__["__dict__"].__get__(module)
+    found: dict[str, Any] = vars(types.ModuleType)["__dict__"].__get__(module)
     return found
 
 
@@ -77,7 +80,7 @@ def _is_own_file(path: str, module_name: str) -> bool:
 
 
 def is_own(module_name: str) -> bool:
-    """Whether the module is the user's own, so that its globals are part of the notebook's state."""
+    """Whether the module is the user's own, whose globals count as the notebook's state."""
     module = sys.modules.get(module_name)
     if module is None or not is_a(module, types.ModuleType):
         return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import itertools
 import re
 import types
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ def mentions(code: types.CodeType) -> Mentions:
 
 def _scan(code: types.CodeType, found: Mentions) -> None:
     instructions = [i for i in dis.get_instructions(code) if i.opname != "PUSH_NULL"]
-    for instruction, following in zip(instructions, instructions[1:], strict=False):
+    for instruction, following in itertools.pairwise(instructions):
         action, _, scope = instruction.opname.partition("_")
         name = instruction.argval
         if scope in ("NAME", "GLOBAL", "FROM_DICT_OR_GLOBALS") and action != "IMPORT":

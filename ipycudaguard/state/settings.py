@@ -164,7 +164,7 @@ def _set_accelerate(state: Any, shared: list[dict[str, Any]]) -> None:
 
 # Imports depend on these, so they cross before any object does. They hold only plain data.
 EARLY: dict[str, Setting] = {
-    "the working directory": Setting("os", _get_directory, lambda _, to: to and os.chdir(to)),
+    "the working directory": Setting("os", _get_directory, lambda m, to: to and m.chdir(to)),
     "the environment": Setting(
         "os", lambda _: {k: v for k, v in os.environ.items() if k != BLOCKING}, _set_environment
     ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -64,7 +65,7 @@ class Table:
         """How the user would write the object, as far as plain attributes and items lead."""
         text, chain = self._ancestry(index)
         above = None
-        for parent, child in zip(chain[:12], chain[1:], strict=False):
+        for parent, child in itertools.pairwise(chain[:13]):
             holder = self.objects.get(parent)
             if _attributes(holder) is not self.objects.get(child):
                 if parent not in self._edges:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -28,25 +29,35 @@ def _is_seeding(call: Any) -> bool:
     return bool(call and call[0].__module__ == "torch.cuda.random")
 
 
-def _get_cuda_random(torch: Any) -> list[Any]:
+def _seeding(callback: Any) -> tuple[Any, ...]:
+    """A queued callback, as the name and the arguments of the function that queued it."""
+    held = inspect.getclosurevars(callback).nonlocals
+    if "new_state" in held:
+        return "set_rng_state", bytes(held["new_state"].numpy()), held["device"].index or 0
+    return callback.__qualname__.partition(".")[0], *held.values()
+
+
+def _get_cuda_random(torch: Any) -> list[tuple[Any, ...]]:
     """Each device's state, or else the seeding that waits for CUDA to start."""
     cuda = torch.cuda
     if cuda.is_initialized():
-        return [_state_bytes(generator) for generator in cuda.default_generators]
+        states = enumerate(map(_state_bytes, cuda.default_generators))
+        return [("set_rng_state", state, device) for device, state in states]
     waiting = [*cuda._queued_calls, *cuda._lazy_seed_tracker.get_calls()]
-    return [call[0] for call in waiting if _is_seeding(call)]
+    return [_seeding(call[0]) for call in waiting if _is_seeding(call)]
 
 
-def _set_cuda_random(torch: Any, steps: list[Any]) -> None:
+def _set_cuda_random(torch: Any, steps: list[tuple[Any, ...]]) -> None:
     cuda = torch.cuda
+    if steps == _get_cuda_random(torch):
+        return
     # A seed left in the tracker would run last, and undo a state that is queued here.
     cuda._queued_calls[:] = [call for call in cuda._queued_calls if not _is_seeding(call)]
     cuda._lazy_seed_tracker.__init__()
-    for device, step in enumerate(steps):
-        if isinstance(step, bytes):
-            cuda.set_rng_state(_state_tensor(torch, step), device)
-        else:
-            cuda._lazy_call(step)
+    for name, *args in steps:
+        if name == "set_rng_state":
+            args[0] = _state_tensor(torch, args[0])
+        getattr(cuda, name)(*args)
 
 
 CUDA_RANDOM: Row = (_get_cuda_random, _set_cuda_random)
@@ -135,6 +146,11 @@ def _set_hooks(torch: Any, hooks: dict[str, dict[Any, Any]]) -> None:
         table.update(hooks.get(name, {}))
 
 
+def _notebook_operators(torch: Any) -> list[Any]:
+    defined = list(torch._library.custom_ops.OPDEFS.values())
+    return [op for op in defined if getattr(op._init_fn, "__module__", None) == "__main__"]
+
+
 def _current_device(torch: Any) -> int:
     return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
 
@@ -179,6 +195,8 @@ ROWS: dict[str, Row] = {
         lambda torch: dataclasses.asdict(torch._tensor_str.PRINT_OPTS),
         lambda torch, options: vars(torch._tensor_str.PRINT_OPTS).update(options),
     ),
+    # Building an operator registers it, so there is nothing left to set.
+    "the notebook's custom operators": (_notebook_operators, lambda torch, operators: None),
     "torch's global hooks": (
         lambda torch: {name: dict(table) for name, table in _hook_tables(torch).items() if table},
         _set_hooks,

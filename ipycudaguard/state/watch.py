@@ -22,6 +22,7 @@ from ipycudaguard.state.provenance import (
     module_dict,
     package,
 )
+from ipycudaguard.state.reach import mentions
 
 # A module's name, then attribute names.
 Path = tuple[str, ...]
@@ -92,6 +93,7 @@ class Snapshot:
                 self.live[name, key] = gc.get_referents(vars(value))[0]
         self.saved = {path: members.copy() for path, members in self.live.items()}
         self._values = gc.get_referents(*self.live.values())
+        self._writers: dict[str, list[str]] = {}
 
     def is_current(self) -> bool:
         now = gc.get_referents(*self.live.values())
@@ -111,6 +113,19 @@ class Snapshot:
                 old, new = saved.get(name, MISSING), live.get(name, MISSING)
                 if old is not new and type(name) is str:
                     yield (*owner, name), old, new
+
+    def writers(self, name: str) -> list[str]:
+        """The module's functions and methods that assign to one of its globals."""
+        if name not in self._writers:
+            self._writers[name] = [
+                path[-1]
+                for path, function in self.slots()
+                if type(function) is types.FunctionType
+                and name in function.__code__.co_names
+                and function.__globals__ is self.live[path[:1]]
+                and name in mentions(function.__code__).stored
+            ]
+        return self._writers[name]
 
     def fingerprints(self) -> dict[Path, Fingerprint]:
         return {path: fingerprint(value) for path, value in self.slots()}
@@ -166,6 +181,14 @@ class Watch:
                     known = self.index.get(id(value))
                     if known is None or known[0] == name or peek(known) is not value:
                         self.index[id(value)] = path
+
+    def holders(self, value: object) -> tuple[Path, ...]:
+        """Where an import puts the object. What a function assigns later, it may not have here."""
+        path = self.index.get(id(value))
+        snapshot = path and self.snapshots.get(path[0])
+        if not (path and snapshot):
+            return ()
+        return () if len(path) == 2 and snapshot.writers(path[1]) else (path,)
 
     def release_own(self) -> None:
         """Let go of the user's modules, whose globals may be large and may be deleted."""

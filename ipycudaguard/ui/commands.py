@@ -19,6 +19,7 @@ from ipycudaguard.session.options import GuardRefused, Options
 from ipycudaguard.ui.actions import Action, Mode
 from ipycudaguard.ui.display import show_notice, show_report
 
+_OFFERS = ("replay-history", "recover")
 _MODES = {
     None: "only the cells that start with %%cudaguard",
     True: "every cell, inline",
@@ -34,7 +35,7 @@ class Commands:
         self.session = Session(shell, history, self)
 
     def report(self, report: Report, failure: Failure | None) -> None:
-        show_report(report, failure and _Buttons(self.session, failure))
+        show_report(report, _Buttons(self.session, failure) if failure else None)
 
     def notice(self, text: str, offers: tuple[str, ...] = ()) -> None:
         show_notice(text, offers)
@@ -88,14 +89,17 @@ class Commands:
             failure = failure or Failure(entry.source, options, None)
         if failure is None:
             return GuardRefused("No cell has failed in this kernel.")
-        return replay.replay(session, failure, request["replay"], bool(request.get("yes")))
+        error = replay.replay(session, failure, request["replay"], bool(request.get("yes")))
+        if session.death and not isinstance(error, GuardError):  # the cell's notice has been wiped
+            show_notice(recovery.WHAT_NEXT, _OFFERS)
+        return error
 
     def after_cell(self) -> None:
         session, entry = self.session, self.session.entry
         if entry and entry.error and not session.death and (error := health.context_error()):
             session.death = entry if entry in self.history else self.history[-1]
             session.discard("The kernel's CUDA context has died.")
-            show_notice(recovery.death_notice(session, error), ("replay-history", "recover"))
+            show_notice(recovery.death_notice(session, error), _OFFERS)
         session.after_cell()
         session.entry = None
 

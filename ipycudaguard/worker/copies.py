@@ -79,7 +79,7 @@ class Copies(Replica):
                 parcel = self._send([("", value) for value in call.shared], [])
                 self._explored[index] = self._share(*self.link.call("share", index, parcel))
             random = self._explored[index] and operation in ("invoke", "call")
-            streams = call.pack([("", random and settings.capture(settings.RANDOM))], self.inbound)
+            streams = settings.capture(settings.RANDOM) if random else {}
             rebound = [
                 (variable, value)
                 for variable in self._shared_names
@@ -89,13 +89,14 @@ class Copies(Replica):
             ]
             self.bound.update(rebound)
             changed = self.changes(sorted(self._shared), with_bytes=True).updated
-            request = (own, streams, self._send(rebound, changed))
-            parcel, own, names, sharing = self.link.call("call", index, operation, name, *request)
+            request = (own, self._send(rebound, changed), streams)
+            reply = self.link.call("call", index, operation, name, *request)
+            parcel, own, streams, names, sharing = reply
             values = self.receive(parcel)
             self.bind(dict(zip(names, values, strict=False)))
             call.shared += values[len(names) :]
-            ((raised, result, streams),), _ = call.unpack(own, self.outbound)
-            settings.apply(settings.RANDOM, streams or {})
+            ((raised, result),), _ = call.unpack(own, self.outbound)
+            settings.apply(settings.RANDOM, streams)
             self._share(*sharing)
             self.inbound.end = start
         if raised:

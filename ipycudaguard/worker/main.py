@@ -63,7 +63,7 @@ class Server:
         if not job.from_nothing:
             shell.Main.fetch = copies.fetch
         # A widget needs the kernel's comms, and must outlive this process, so it is born there.
-        Widget.__new__ = lambda cls, *args, **kwargs: copies.forward(  # type: ignore[method-assign]
+        Widget.__new__ = lambda cls, *args, **kwargs: copies.forward(
             None, "call", "", (cls, *args), kwargs
         )
         self.link.begin()

@@ -76,7 +76,9 @@ class Mirror:
                     continue
                 atlas.differing.add(path)
                 mark = None if old is MISSING else fingerprint(old)
-                if path in assigned or patches.is_patch(path, new, mark):
+                if path in assigned or patches.is_patch(
+                    self.watch.snapshots[name], path, new, mark
+                ):
                     changed[path] = new
                     # What a library did to itself stays, since it may never do it again.
                     if path in assigned or is_own(name) or patches.by_user(fingerprint(new)):

@@ -17,6 +17,7 @@ from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.state import patches, settings
 from ipycudaguard.state.kinds import Inline
 from ipycudaguard.state.lost import LOST, WAY_OUT, Lost
+from ipycudaguard.state.provenance import COMPILER_GLOBALS
 from ipycudaguard.state.replica import no_collection
 from ipycudaguard.state.watch import MISSING
 from ipycudaguard.worker import tracebacks
@@ -26,7 +27,17 @@ from ipycudaguard.worker.mirror import Mirror
 from ipycudaguard.worker.shell import WorkerShell
 
 _ERROR = "the error"
-_NOT_VARIABLES = {"__warningregistry__", "__builtins__"}
+# Errors that a plain cell may not have had, by their text.
+_WORKER_ERRORS = {
+    "'_OpNamespace'": "The worker has the notebook's `torch.library.custom_op`s, but no operator "
+    "that a `Library` or an extension registered in a plain cell. Register it in an importable "
+    "module, or use `%%cudaguard --inline`.",
+    "busy or unavailable": "If the GPU is in exclusive mode, it admits no worker beside the "
+    "kernel. `%%cudaguard --inline` needs none.",
+    "CUDA out of memory": "The kernel's copies share the GPU with the worker's. `%%cudaguard "
+    "--lend` frees them for the cell, and `%%cudaguard --inline` makes no copies.",
+}
+_NOT_VARIABLES = ("__warningregistry__", "__builtins__", *COMPILER_GLOBALS)
 
 
 class Run:
@@ -116,6 +127,8 @@ class Run:
         if error and not self.outcome.report:
             self.outcome.ending = "error"
             self.outcome.traceback = self.shell.format_traceback(error)
+            said = self.outcome.traceback[-1]
+            self.outcome.notes += [note for sign, note in _WORKER_ERRORS.items() if sign in said]
         return error
 
     def _execute_cell(self, cell: Cell) -> BaseException | None:
@@ -166,7 +179,7 @@ class Run:
 
         for name, value in list(self.namespace.items()):
             rebound = copies.bound.get(name, MISSING) is not value or id(value) in gone
-            if rebound and name not in _NOT_VARIABLES:
+            if rebound and not name.startswith(_NOT_VARIABLES):
                 bindings.variables[name] = add(name, value)
         bindings.deleted = [name for name in copies.bound if name not in self.namespace]
         for path, value in slots.items():
@@ -191,7 +204,8 @@ class Run:
     def _note_losses(self) -> None:
         """One line for each variable that leaves something behind."""
         assert self.outcome.parcel
-        table, losses = self.copies.table, {}
+        table = self.copies.table
+        losses: dict[str, tuple[int, str]] = {}
         for index, (kind, args, _) in self.outcome.parcel.records.items():
             if kind == LOST.name and not args[1] and (root := table.root(index)) != _ERROR:
                 losses.setdefault(root, (index, args[0]))

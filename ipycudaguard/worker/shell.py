@@ -42,9 +42,7 @@ class Main(types.ModuleType):
 
 
 class _Publisher(DisplayPublisher):
-    def publish(  # type: ignore[override]
-        self, data: Any, metadata: Any = None, source: Any = None, **options: Any
-    ) -> None:
+    def publish(self, data: Any, metadata: Any = None, source: Any = None, **options: Any) -> None:
         shell().emit("publish", {"data": data, "metadata": metadata, **options})
 
     def clear_output(self, wait: bool = False) -> None:

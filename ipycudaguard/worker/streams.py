@@ -34,7 +34,7 @@ def _await_empty(fd: int) -> None:
 
 def _stream(fd: int) -> io.TextIOWrapper:
     raw = _Pipe(fd, "w", closefd=False)
-    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
+    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
 
 
 STDOUT, STDERR = _stream(1), _stream(2)

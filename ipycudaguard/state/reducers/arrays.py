@@ -35,7 +35,7 @@ def _memory(array: Array) -> HostMemory:
 
 
 def _address(array: Array) -> int:
-    return int(np.ndarray.__array_interface__.__get__(array)["data"][0])  # type: ignore[attr-defined]
+    return int(np.ndarray.__array_interface__.__get__(array)["data"][0])
 
 
 class _Window:
@@ -108,7 +108,8 @@ def _make_owner(cls: Any, dtype: Any, shape: Any, strides: Any) -> Array:
 def _make_view(cls: Any, dtype: Any, shape: Any, strides: Any, owner: Any, offset: int) -> Array:
     if dtype.hasobject:
         start = _memory(owner).address + offset
-        return np.asarray(_Window(owner, start, shape, strides, dtype.str)).view(cls)
+        items: Array = np.asarray(_Window(owner, start, shape, strides, dtype.str)).view(cls)
+        return items
     direct = is_a(owner, np.ndarray) and owner.flags.forc and owner.flags.writeable
     view: Array = np.ndarray.__new__(
         cls, shape, dtype, owner if direct else bytes_of(owner), offset, strides
@@ -160,7 +161,7 @@ def _array(array: Array, walk: Walk) -> Description:
         return Description(VIEW, (*form, owner, _address(array) - _memory(owner).address), content)
     if dtype.hasobject:
         return Description(OBJECTS, form, (Inline(np.asarray(array).flat), *content))
-    if type(array.base) is mmap.mmap and (mapped := _mapped(array, form)):
+    if is_a(array.base, mmap.mmap) and (mapped := _mapped(array, form)):
         return mapped
     if array.base is not None:
         memory = _memory(array)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import importlib.util
+import inspect
 import linecache
 import marshal
 import sys
@@ -17,7 +18,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ipycudaguard.state.kinds import Description, Inline, Kind, Unmovable, pairs
-from ipycudaguard.state.provenance import is_users, module_dict
+from ipycudaguard.state.provenance import home, is_users, module_dict
 from ipycudaguard.state.reducers.containers import NATIVES
 from ipycudaguard.state.reducers.objects import (
     HOOKED,
@@ -73,11 +74,20 @@ def _fill_function(function: Any, *content: Any) -> None:
         setattr(function, name, value)
 
 
+def _compiler_of(function: types.FunctionType) -> Any:
+    """The context that made a `torch.compile` wrapper. Its compiled code is this process's own."""
+    if "_torchdynamo_orig_callable" in vars(function) and home(function).endswith(".eval_frame"):
+        return inspect.getclosurevars(function).nonlocals.get("self")
+    return None
+
+
 FUNCTION = Kind("function", _make_function, _fill_function, loose=1)
 
 
 @reduces(types.FunctionType)
 def _function(function: types.FunctionType, walk: Walk) -> Description:
+    if compiler := _compiler_of(function):
+        return called(compiler, vars(function)["_torchdynamo_orig_callable"])
     args = (function.__code__, function.__globals__, Inline(function.__closure__ or ()))
     return Description(FUNCTION, args, [getattr(function, name) for name in _FUNCTION_FIELDS])
 
@@ -208,13 +218,7 @@ def _read_only_view(view: Any, walk: Walk) -> Description:
     return called(types.MappingProxyType, *gc.get_referents(view))
 
 
-@reduces(
-    *(
-        type(view)
-        for table in ({}, OrderedDict())
-        for view in (table.keys(), table.values(), table.items())
-    )
-)
+@reduces("builtins.dict_keys", "builtins.dict_values", "builtins.dict_items")
 def _dict_view(view: Any, walk: Walk) -> Description:
     (mapping,) = gc.get_referents(view)
     base = OrderedDict if isinstance(mapping, OrderedDict) else dict

@@ -29,7 +29,7 @@ def _function(name: str) -> Any:
             )
 
     # The tensor then prints as it did.
-    Cut._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    Cut._backward_cls.__name__ = name
     return Cut
 
 

@@ -163,7 +163,7 @@ HOOKED = Kind("hooked", _call, _set_state)
 
 
 def by_hooks(value: Any, walk: Walk) -> Description:
-    cls = type(value)
+    cls: Any = type(value)
     try:
         custom = copyreg.dispatch_table.get(cls)
         reduced: Any = custom(value) if custom else cls.__reduce_ex__(value, 4)
@@ -176,7 +176,7 @@ def by_hooks(value: Any, walk: Walk) -> Description:
         raise
     except Exception as error:
         raise Unmovable from error
-    return Description(HOOKED, (function, Inline(args)), (state, items, entries, setter))
+    return Description(HOOKED, (function, Inline(args or ())), (state, items, entries, setter))
 
 
 def _global(value: object, name: str) -> Description:

@@ -128,7 +128,7 @@ def _match(match: re.Match[Any], walk: Walk) -> Description:
     for start in (match.pos, match.start()):
         for how in ("search", "fullmatch"):
             args = (match.re, match.string, Inline((start, match.endpos)), how)
-            if (again := _make_match(*args)) and again.regs == match.regs:  # type: ignore[attr-defined]
+            if (again := _make_match(*args)) and again.regs == match.regs:
                 return Description(MATCH, args)
     raise Unmovable
 

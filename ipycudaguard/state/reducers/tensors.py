@@ -10,7 +10,7 @@ import torch
 
 from ipycudaguard.state.kinds import Description, Inline, Kind, Unmovable, pairs
 from ipycudaguard.state.memory import CHUNK, HostMemory, Memory, Reader
-from ipycudaguard.state.reducers import arrays, compiled
+from ipycudaguard.state.reducers import arrays, operators
 from ipycudaguard.state.reducers.containers import NATIVES
 from ipycudaguard.state.reducers.graphs import cut, name_cut
 from ipycudaguard.state.reducers.objects import by_hooks, set_class
@@ -19,7 +19,7 @@ from ipycudaguard.state.reducers.registry import reduces
 if TYPE_CHECKING:
     from ipycudaguard.state.encode import Walk
 
-__all__ = ["compiled"]
+__all__ = ["operators"]
 
 _COMPRESSED = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
@@ -90,6 +90,8 @@ def _storage(storage: torch.UntypedStorage, walk: Walk) -> Description:
 
 def _geometry(tensor: torch.Tensor) -> Inline:
     """What `_build` needs to make the same view again."""
+    if type(tensor) is not torch.Tensor:  # whose subclass may hide its shape
+        tensor = torch.Tensor.detach(tensor)
     shape = Inline(tensor.shape)
     if tensor.layout == torch.sparse_coo:
         return Inline(("coo", shape, tensor._indices(), tensor._values(), tensor.is_coalesced()))
@@ -122,9 +124,15 @@ def _build(family: str, *parts: Any) -> torch.Tensor:
                 indices, values, shape, device=values.device, check_invariants=False
             )._coalesced_(coalesced)
         if family == "compressed":
-            shape, layout, *arguments = parts
+            shape, layout, compressed, plain, values = parts
             return torch.sparse_compressed_tensor(
-                *arguments, shape, layout=layout, device=parts[-1].device, check_invariants=False
+                compressed,
+                plain,
+                values,
+                shape,
+                layout=layout,
+                device=values.device,
+                check_invariants=False,
             )
         make, storage, dtype, *where = parts
         typed = torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

@@ -1,1 +1,0 @@
-"""torch.compile wrappers and custom operators."""

@@ -1,0 +1,32 @@
+"""Everyday notebooks, run plain and guarded. The cases and their tiers are model-labelled."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+
+CASES = tomllib.loads(Path(__file__).with_name("transparency.toml").read_text())["case"]
+# These cannot be exact. Each must name its variable, and say what to do.
+LOUD = {
+    "func_lru_cache_contents": "cached results of `load`",
+    "autograd_graph_out_of_guard": "backward reached `loss`",
+    "autograd_graph_into_guard": "backward reached `loss`",
+    "iter_generator_consumed": "`gen2` (generator) could not leave",
+}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_guarded_is_plain_or_loud(running, device, case):
+    if case.get("cpu_only") and device != "cpu":
+        pytest.skip("the case uses what the simulated GPU lacks")
+    notebook = (device, case["before"], case["cells"], case["after"])
+    if case["id"] in LOUD:
+        _, guarded = running.both(*notebook)
+        said = "\n".join(line for o in guarded for line in (*o.notes, o.error or ""))
+        assert LOUD[case["id"]] in said
+        assert "--inline" in said
+    else:
+        guarded = running.assert_same(*notebook)
+        assert any(outcome.error for outcome in guarded) == case["id"].startswith("error_")
+        notes = [note for outcome in guarded for note in outcome.notes]
+        assert bool(notes) == (case["id"] in ("leftover_unpicklables", "func_lru_cache_usable"))

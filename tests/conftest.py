@@ -1,0 +1,28 @@
+"""Kernels that last for a test file, since starting one and its template takes seconds."""
+
+import pytest
+
+import driver
+
+
+@pytest.fixture(scope="module")
+def running():
+    with driver.Fleet() as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def book(running):
+    """An emptied kernel with no GPU."""
+    return running.get("cpu")
+
+
+@pytest.fixture
+def gpu_book(running):
+    """An emptied kernel whose `device` is a GPU, real or simulated."""
+    return running.get("cuda")
