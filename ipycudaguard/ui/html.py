@@ -58,15 +58,17 @@ def render_notice(text: str) -> str:
 
 
 def head(report: Report) -> Markup:
-    """What comes first: the headline, the user's line and the hints."""
+    """What comes first: the headline, the user's line, the hints and the notes."""
     verdict, context = wording.verdict(report), wording.context(report)
+    lines, message = wording.source_lines(report), wording.message(report)
     return join(
         tag("p.cg-verdict", verdict) if verdict else None,
         tag("p.cg-headline", prose(report.headline), role="heading", aria_level="4"),
         tag("p.cg-quiet", prose(context)) if context else None,
-        tag("div.cg-source", map(_source_line, report.source)) if report.source else None,
-        _verbatim(report.message) if report.message else None,
+        tag("div.cg-source", map(_source_line, lines)) if lines else None,
+        _verbatim(message) if message else None,
         map(_hint, report.hints),
+        (tag("p.cg-note", prose(note)) for note in report.notes),
     )
 
 
@@ -89,8 +91,7 @@ def panes(report: Report) -> Iterator[tuple[str, Markup]]:
 
 
 def footer(report: Report) -> Markup:
-    notes = (tag("p.cg-note", prose(note)) for note in report.notes)
-    return join(notes, tag("p.cg-quiet", wording.outcome(report)))
+    return tag("p.cg-quiet", wording.outcome(report))
 
 
 def copy_button(report: Report) -> Markup:
@@ -153,18 +154,15 @@ def _stack(stack: Sequence[Frame]) -> Markup:
 
 
 def _trace(report: Report) -> Markup:
-    steps = []
-    for step in report.trace:
-        facts = [step.op and f"`{step.op}`", step.seen and f"seen `{wording.interval(step.seen)}`"]
-        detail = " · ".join(fact for fact in facts if fact)
-        steps.append(
-            tag(
-                "li",
-                tag("p", prose(step.text)),
-                tag("p.cg-quiet", prose(detail)) if detail else None,
-                _frame(step.frame) if step.frame else None,
-            )
+    steps = (
+        tag(
+            "li",
+            tag("p", prose(step.text)),
+            tag("p.cg-quiet", prose(wording.step_facts(step))),
+            _frame(step.frame) if step.frame else None,
         )
+        for step in report.trace
+    )
     return tag("ol.cg-trace", steps)
 
 

@@ -16,15 +16,16 @@ def render_markdown(report: Report) -> str:
     blocks.append(wording.verdict(report) or "")
     if report.source:
         blocks.append(_fenced(text.source(report)))
-    if report.message:
-        blocks.append(_fenced(report.message))
+    if message := wording.message(report):
+        blocks.append(_fenced(message))
     for hint in report.hints:
         blocks.append(f"**Likely cause:** {_prose(hint.cause)}")
         if hint.fix:
             blocks += ["**Try:**", _fenced(hint.fix, "python")]
+    blocks += map(_prose, report.notes)
     for title, body in text.sections(report):
         blocks += [f"**{title}**", _fenced(body)]
-    blocks += map(_prose, [*report.notes, wording.outcome(report)])
+    blocks.append(wording.outcome(report))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

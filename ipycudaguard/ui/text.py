@@ -24,10 +24,10 @@ def render_text(report: Report) -> str:
     blocks = [
         "\n".join(filter(None, lead)),
         source(report),
-        report.message,
-        "\n".join(advice),
+        wording.message(report),
+        "\n".join([*advice, *report.notes]),
         *(f"{title}\n{textwrap.indent(body, '  ')}" for title, body in sections(report)),
-        "\n".join([*report.notes, wording.outcome(report)]),
+        wording.outcome(report),
     ]
     return wording.printable("\n\n".join(filter(None, blocks)))
 
@@ -36,7 +36,7 @@ def source(report: Report) -> str:
     """The cell's lines, with carets under the span."""
     digits = max((len(str(line.number)) for line in report.source), default=0)
     lines = []
-    for line in report.source:
+    for line in wording.source_lines(report):
         lines.append(f"  {line.number:>{digits}} | {_shown(line.text)}".rstrip())
         if line.span:
             start, end = (_width(line.text[:edge]) for edge in line.span)
@@ -99,9 +99,8 @@ def _window(window: Window) -> str:
 def _trace(report: Report) -> Iterator[str]:
     for index, step in enumerate(report.trace, 1):
         yield f"{index}. {step.text}"
-        seen = step.seen and f"seen {wording.interval(step.seen)}"
         place = step.frame and wording.frame_place(step.frame)
-        if facts := " · ".join(fact for fact in (step.op, seen, place) if fact):
+        if facts := " · ".join(fact for fact in (place, wording.step_facts(step)) if fact):
             yield f"   {facts}"
         if step.frame and step.frame.source:
             yield f"     {step.frame.source.strip()}"

@@ -23,7 +23,7 @@ def summary(offender: Offender) -> Markup:
             else wording.number(end)
             for end in offender.seen
         )
-        facts["seen"] = [low, " … ", high]
+        facts["seen"] = low if low == high else [low, " … ", high]
     if "bad" in facts:
         facts["bad"] = tag("b.cg-bad", facts["bad"])
     items = (tag("div", tag("dt", name), tag("dd", fact)) for name, fact in facts.items())

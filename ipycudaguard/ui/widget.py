@@ -19,7 +19,6 @@ _MODES: dict[str, Mode] = {
     "on the CPU": "cpu",
     "under a sanitizer": "sanitizer",
 }
-_NO_WORKER = "Replay and Keep apply to cells that ran under `%%cudaguard`."
 
 # ipywidgets keeps a widget until it is closed, and a kernel never learns that an output was
 # cleared. Older reports turn into their static form.
@@ -34,9 +33,12 @@ def report_widget(report: Report, actions: Actions | None) -> widgets.Widget:
         if report.offender and report.offender.examples:
             bodies[html.VALUES] = _box("cg-pane", bodies[html.VALUES], *_stepper(report.offender))
         parts.append(widgets.Tab(list(bodies.values()), titles=list(bodies)).add_class("cg-tabs"))
-    controls = _Controls(report, actions)
-    card = _box(f"{ROOT_CLASSES} cg-report cg-live", *parts, *controls.parts)
-    whole = _box("cg-with-replay", card, controls.output)
+    output = widgets.Output()
+    if actions:
+        parts += _Controls(report, actions, output).parts
+    else:
+        parts.append(_html(tag("div.cg-actions", html.copy_button(report)), html.footer(report)))
+    whole = _box("cg-with-replay", _box(f"{ROOT_CLASSES} cg-report cg-live", *parts), output)
     _live.append(whole)
     if len(_live) > LIVE_LIMIT:
         _close(_live.pop(0))
@@ -89,8 +91,8 @@ def _stepper(offender: Offender) -> list[widgets.Widget]:
 class _Controls:
     """The buttons, the reasons why some cannot act, and what pressing them produced."""
 
-    def __init__(self, report: Report, actions: Actions | None) -> None:
-        self._report, self._actions = report, actions
+    def __init__(self, report: Report, actions: Actions, output: widgets.Output) -> None:
+        self._report, self._actions, self._output = report, actions, output
         self._busy = False
         self._answer = ""
         self._buttons: dict[Action, widgets.Button] = {
@@ -99,24 +101,19 @@ class _Controls:
         }
         self._mode = widgets.Dropdown(options=_MODES, description="Replay mode")
         self._status, self._footer = widgets.HTML(), widgets.HTML()
-        self.output = widgets.Output()
         replay, keep = self._buttons.values()
         row = _box("cg-actions", replay, self._mode, keep, _html(html.copy_button(report)))
         self.parts = [row, self._status, self._footer]
         self._refresh()
-        if actions:
-            actions.watch(self._refresh)
-
-    def _why_not(self, action: Action) -> str | None:
-        return self._actions.why_not(action) if self._actions else _NO_WORKER
+        actions.watch(self._refresh)
 
     def _refresh(self) -> None:
-        reasons = {action: self._why_not(action) for action in self._buttons}
+        reasons = {action: self._actions.why_not(action) for action in self._buttons}
         for action, button in self._buttons.items():
             button.disabled = self._busy or reasons[action] is not None
             button.tooltip = wording.printable(reasons[action] or "").replace("`", "")
         self._mode.disabled = self._buttons["replay"].disabled
-        lines = [tag("p.cg-note", prose(self._answer))] if self._answer else []
+        lines = [tag("p", prose(self._answer))] if self._answer else []
         for reason in dict.fromkeys(reasons.values()):
             if reason and reason != self._answer and not self._busy:
                 names = [action.title() for action in reasons if reasons[action] == reason]
@@ -129,8 +126,7 @@ class _Controls:
         if self._busy:
             return
         self._busy = True
-        self._answer = "Replaying…" if action == "replay" else "Keeping…"
-        self._refresh()
+        self._say("Waiting for the kernel…")
         try:
             run_on_main_thread(lambda: self._act(action))
         finally:
@@ -138,17 +134,18 @@ class _Controls:
             self._refresh()
 
     def _act(self, action: Action) -> None:
-        self._answer = "Replaying… Interrupt the kernel to stop." if action == "replay" else ""
-        # A cell may have run while this press waited for its turn.
-        if self._actions is None or self._why_not(action):
-            self._answer = ""
-            return
         answer = ""
-        with self.output:
-            if action == "replay":
-                self.output.clear_output()
-                self._refresh()
-                self._actions.replay(self._mode.value)
-            else:
-                answer = self._actions.keep()
+        # A cell may have run while this press waited for its turn.
+        if self._actions.why_not(action) is None:
+            with self._output:
+                if action == "keep":
+                    answer = self._actions.keep()
+                else:
+                    self._output.clear_output()
+                    self._say("Replaying… Interrupt the kernel to stop.")
+                    self._actions.replay(self._mode.value)
         self._answer = answer
+
+    def _say(self, answer: str) -> None:
+        self._answer = answer
+        self._refresh()

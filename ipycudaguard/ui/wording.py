@@ -7,7 +7,19 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from ipycudaguard.report import Example, Frame, Number, Offender, Operand, Report, Window
+from IPython.core.getipython import get_ipython
+
+from ipycudaguard.report import (
+    Example,
+    Frame,
+    Number,
+    Offender,
+    Operand,
+    Report,
+    SourceLine,
+    Step,
+    Window,
+)
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CODE = re.compile("`([^`\n]+)`")
@@ -53,6 +65,8 @@ def interval(ends: Sequence[Number | None] | None) -> str:
         case [None, high] if high is not None:
             return f"{number(high)} or less"
         case [low, high] if low is not None and high is not None:
+            if low == high:
+                return number(low)
             return "nothing" if float(low) > float(high) else f"{number(low)} … {number(high)}"
     return ""
 
@@ -78,10 +92,37 @@ def context(report: Report) -> str:
     return " · ".join(filter(None, parts))
 
 
+def source_lines(report: Report) -> list[SourceLine]:
+    """The cell's lines. A crash knows its line but no span, so the whole line is marked."""
+    if any(line.span for line in report.source):
+        return report.source
+    return [
+        SourceLine(
+            line.number, line.text, [len(line.text) - len(line.text.lstrip()), len(line.text)]
+        )
+        if line.number == report.line
+        else line
+        for line in report.source
+    ]
+
+
+def message(report: Report) -> str | None:
+    """The error's own text, unless the headline has already quoted it."""
+    return None if report.message and report.message in report.headline else report.message
+
+
+def step_facts(step: Step) -> str:
+    op = f"`{step.op}`" if step.op and f"`{step.op}`" not in step.text else ""
+    seen = f"seen `{interval(step.seen)}`" if step.seen else ""
+    return " · ".join(filter(None, [op, seen]))
+
+
 def outcome(report: Report) -> str:
     """What became of the variables and of the GPU."""
     rolled_back = report.state == "rolled_back"
-    if rolled_back:
+    if report.replay and report.replay.mode == "history":
+        variables = "The replay changed none of your variables"
+    elif rolled_back:
         variables = "Your variables are as they were before the "
         variables += "replay" if report.replay else "cell"
     else:
@@ -161,7 +202,9 @@ def place_in_window(example: Example, window: Window) -> tuple[int, int]:
 
 
 def frame_place(frame: Frame) -> str:
-    file = re.sub(r".*[/\\](?:site|dist)-packages[/\\]", "", frame.file)
+    shell = get_ipython()
+    cell = shell.compile.format_code_name(frame.file) if shell else None
+    file = " ".join(cell) if cell else re.sub(r".*[/\\](?:site|dist)-packages[/\\]", "", frame.file)
     function = "" if frame.function == "<module>" else f", in {frame.function}"
     return f"{file}, line {frame.line}{function}"
 

@@ -1,6 +1,6 @@
 /** Save what survives a dead GPU context, restart the kernel, and bring it back. */
 
-import { Dialog, showDialog } from '@jupyterlab/apputils';
+import { Dialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
 import type { CodeCell } from '@jupyterlab/cells';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import { OutputArea, OutputAreaModel } from '@jupyterlab/outputarea';
@@ -9,27 +9,39 @@ import { isReady } from './kernel';
 
 const recovering = new WeakSet<NotebookPanel>();
 
-/** What the two magics print is added to `cell`, where the list of lost variables stays at hand. */
+/** What the restore prints is added to `cell`, where the list of lost variables stays at hand. */
 export async function recover(panel: NotebookPanel, cell: CodeCell): Promise<void> {
   if (recovering.has(panel)) {
     return;
   }
   recovering.add(panel);
   try {
-    if ((await isReady(panel)) && (await saveAndConfirm(panel, cell))) {
-      await panel.sessionContext.restartKernel();
-      if (await isReady(panel)) {
-        const { area } = await run(panel, '%cudaguard restore');
-        append(area, cell);
-        area.dispose();
-      }
+    if ((await isReady(panel)) && (await saveAndConfirm(panel))) {
+      await restartAndRestore(panel, cell).catch((error: unknown) =>
+        showErrorMessage(
+          'Your variables are saved, but not yet restored',
+          `Once the kernel has restarted, run %cudaguard restore. (${String(error)})`,
+        ),
+      );
     }
   } finally {
     recovering.delete(panel);
   }
 }
 
-async function saveAndConfirm(panel: NotebookPanel, cell: CodeCell): Promise<boolean> {
+async function restartAndRestore(panel: NotebookPanel, cell: CodeCell): Promise<void> {
+  await panel.sessionContext.restartKernel();
+  if (!(await isReady(panel))) {
+    throw new Error('the kernel is not ready');
+  }
+  const { area } = await run(panel, '%cudaguard restore');
+  if (!cell.isDisposed) {
+    area.model.toJSON().forEach(output => cell.model.outputs.add(output));
+  }
+  area.dispose();
+}
+
+async function saveAndConfirm(panel: NotebookPanel): Promise<boolean> {
   const { area, ok } = await run(panel, '%cudaguard recover');
   // A cell queued behind the save would make work that the file does not hold.
   let ranSince = false;
@@ -37,7 +49,6 @@ async function saveAndConfirm(panel: NotebookPanel, cell: CodeCell): Promise<boo
     ranSince ||= message.header.msg_type === 'execute_input';
   };
   panel.sessionContext.iopubMessage.connect(watch);
-  const outputs = area.model.toJSON();
   const { button } = await showDialog({
     title: ok ? 'Saved. Restart the kernel and restore?' : 'Nothing was saved, so the kernel stays',
     body: area,
@@ -49,13 +60,7 @@ async function saveAndConfirm(panel: NotebookPanel, cell: CodeCell): Promise<boo
   if (!ok || !button.accept) {
     return false;
   }
-  if (ranSince) {
-    return saveAndConfirm(panel, cell);
-  }
-  if (!cell.isDisposed) {
-    outputs.forEach(output => cell.model.outputs.add(output));
-  }
-  return true;
+  return ranSince ? saveAndConfirm(panel) : true;
 }
 
 async function run(panel: NotebookPanel, code: string): Promise<{ area: OutputArea; ok: boolean }> {
@@ -64,10 +69,4 @@ async function run(panel: NotebookPanel, code: string): Promise<{ area: OutputAr
   area.addClass('cg-recovery');
   const reply = await OutputArea.execute(code, area, panel.sessionContext);
   return { area, ok: reply?.content.status === 'ok' };
-}
-
-function append(area: OutputArea, cell: CodeCell): void {
-  if (!cell.isDisposed) {
-    area.model.toJSON().forEach(output => cell.model.outputs.add(output));
-  }
 }

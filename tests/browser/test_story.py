@@ -27,6 +27,7 @@ def test_fail_inspect_keep_fix_rerun(lab, gpu_kernel):
     expect(report.locator(".cg-span")).to_have_text("table(ids)")
     expect(report.locator(".cg-facts")).to_contain_text("0 … 9")
     expect(report).to_contain_text("as they were before the cell, and the GPU is usable")
+    expect(report.locator(".cg-stack")).to_contain_text("Cell In[2], line 3")
     button(report, "Next ›").click()
     expect(report).to_contain_text("bad value 2 of 2: 10, at [1, 0]")
     assert lab.value("done") == "[]"

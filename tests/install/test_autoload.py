@@ -70,10 +70,10 @@ def test_a_failure_to_load_stops_nothing(run, tmp_path):
 def test_a_terminal_gets_the_magic_and_a_report_in_text(tmp_path):
     env = os.environ | {"IPYTHONDIR": str(tmp_path)}
     arguments = ["-m", "IPython", "--simple-prompt", "--colors=nocolor"]
-    with pexpect.spawn(sys.executable, arguments, env=env, encoding="utf-8", timeout=200) as shell:
+    with pexpect.spawn(sys.executable, arguments, env=env, encoding="utf-8", timeout=120) as shell:
         shell.expect_exact("In [1]:")
         shell.send(
-            "%%cudaguard\nimport torch\nrows = torch.tensor([1, 7])\ntorch.ones(3)[rows]\n\n"
+            "%%cudaguard\nimport torch\nrows = torch.tensor([1, 7])\ntorch.ones(3)[rows]\n\n\n"
         )
         shell.expect_exact("In [2]:")
         for fact in ["4 | torch.ones(3)[rows]", "^^^", "7 at [1]", "Your variables are as they"]:

@@ -140,7 +140,7 @@ def filled_with(text):
         device=text,
         source=[SourceLine(1, text, [0, len(text) // 2])],
         loop={text: text},
-        message=text,
+        message=f"{text}.",
         native_stack=[text],
         log=text,
         trace=[Step(text, text, frames[0])],

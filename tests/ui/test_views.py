@@ -125,6 +125,12 @@ def test_carets_stand_under_the_span_after_tabs_and_wide_characters():
     assert "  12 |     名 = f(x)\n     |          ^^^^\n" in render_text(report)
 
 
+def test_a_line_with_no_span_is_marked_whole():
+    lines = [SourceLine(2, "if x:"), SourceLine(3, "  f(x)")]
+    shown = render_text(Report("crash", "", line=3, source=lines))
+    assert "  2 | if x:\n  3 |   f(x)\n    |   ^^^^\n" in shown
+
+
 @pytest.mark.parametrize(
     ("shape", "position", "origin", "labels"),
     [
