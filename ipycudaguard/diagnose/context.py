@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from ipycudaguard.diagnose import syntax
 from ipycudaguard.diagnose.frames import Place, culprit, locate
@@ -58,7 +59,8 @@ def dtype_name(tensor: Tensor) -> str:
 def operand(name: str, value: Any) -> Operand:
     kind = type(value).__name__
     if is_a(value, Tensor):
-        shape = None if value.is_nested else [n for n in value.shape if isinstance(n, int)]
+        shapeless = value.is_nested or is_lazy(value)
+        shape = None if shapeless else [n for n in value.shape if isinstance(n, int)]
         return Operand(name, shape, dtype_name(value), str(value.device))
     if is_a(value, np.ndarray):
         return Operand(name, list(value.shape), str(value.dtype), "cpu", type=kind)

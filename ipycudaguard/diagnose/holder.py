@@ -6,14 +6,16 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ipycudaguard.checks.demand import chunks, unexpanded
+from ipycudaguard.checks.demand import CHUNK, chunks, unexpanded
 from ipycudaguard.diagnose.names import Names
 from ipycudaguard.diagnose.values import has_values
 
 _MOST_COMPARED = 64
+_ARRAY_TYPES = (np.int64, np.int32, np.int16, np.int8, np.uint8, np.float32, np.float64)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ def find(operand: Tensor, values: Tensor, names: Names) -> Held | None:
         alike = [n for n in group if on_line and 1 <= n.value.numel() / values.numel() <= 1.5]
         for named in alike[:_MOST_COMPARED]:
             if held := _as_copy(named.name, named.value, values):
+                return held
+    for named in names.instances(np.ndarray):
+        array = named.value
+        if named.on_line and array.dtype in _ARRAY_TYPES and array.size == values.numel() <= CHUNK:
+            held = _as_copy(named.name, torch.from_numpy(np.array(array)), values)
+            if held:
                 return held
     return None
 

@@ -59,6 +59,9 @@ class Tool:
         findings = [block for block in _blocks(log_text) if _FINDING.match(block[0])]
         relevant = [block for block in findings if not _is_noise(block)]
         relevant.sort(key=lambda block: block[0].startswith(_CONSEQUENCE))
+        for hint in report.hints:
+            if hint.fix == "%cudaguard replay --sanitizer":  # which is what this is
+                hint.fix = None
         if self.caveat:
             report.notes.append(self.caveat)
         if noise := len(findings) - len(relevant):

@@ -83,6 +83,9 @@ class Trace:
             report.trace = self._fault[1]
         for tensor in report.tensors if report.kind == "device" else ():
             tensor.seen = tensor.seen or self._recalled.get(tensor.name)
+        for hint in report.hints:
+            if hint.fix == "%cudaguard replay --trace":  # which is what this is
+                hint.fix = None
 
     def observe(self, error: guard.StoppedLaunch, scene: Scene) -> None:
         with unchecked():

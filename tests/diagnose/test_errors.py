@@ -129,6 +129,11 @@ def test_a_tuple_from_saved_tensors():
     assert report.hints[0].fix == "(saved,) = saved"
 
 
+def test_a_lazy_layers_weight_has_no_shape_yet():
+    (weight,) = error_report("layer.weight.typo", "layer = nn.LazyLinear(3)").tensors
+    assert (weight.name, weight.shape) == ("layer.weight", None)
+
+
 def test_mixed_devices_name_the_stray_tensor():
     program = """
         import json

@@ -35,5 +35,6 @@ def test_the_report_is_right_and_the_fix_runs(case):
 def test_a_trace_names_the_origin(case):
     report = fault(case["cell"], case["setup"], traced=True)
     assert report.trace[0].text.startswith(case["origin"])
+    assert not [hint for hint in report.hints if "--trace" in (hint.fix or "")]
     assert report.line - 1 in case["expect"]["line"]
     assert [hint.name for hint in report.hints] == ([case["hint"]] if "hint" in case else [])

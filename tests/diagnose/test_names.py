@@ -42,6 +42,7 @@ embed, scores = nn.Embedding(5, 2).to(device), torch.ones(12, 5, device=device)
             [3, 4],
             [2, 1],
         ),
+        ("a = ids.cpu().numpy().copy(); embed(tensor(a))", "a", [3, 4], [2, 1]),
         ("embed(ids * 2)", None, [3, 4], [2, 1]),
         ("one = ids[2, 1].clone(); embed(one)", "one", [], []),
     ],

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ipycudaguard.diagnose.sanitizer import COMPUTE_SANITIZER, VALGRIND, choose
-from ipycudaguard.report import Assert, Report
+from ipycudaguard.report import Assert, Hint, Report
 
 LIBC = """
 import ctypes
@@ -57,8 +57,8 @@ def test_valgrind_finds_the_bad_access(code, headline, fact, tmp_path):
 
 
 def test_noise_is_counted_and_is_no_finding():
-    report = Report("crash", "Aborted")
-    assert not VALGRIND.annotate(report, NOISE)
+    report = Report("crash", "Aborted", [Hint("heap", "", "%cudaguard replay --sanitizer")])
+    assert not VALGRIND.annotate(report, NOISE) and report.hints[0].fix is None
     assert report.headline == "Aborted" and report.notes[0].endswith("closed libraries: 2.")
 
 

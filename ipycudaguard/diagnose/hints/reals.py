@@ -87,9 +87,9 @@ def not_finite(e: Evidence) -> Hint | None:
             return Hint("masked-row", cause)
     weights = _weights(e, tensor)
     if broken := [weight for weight in weights if not values.is_finite(weight)]:
-        name = next(filter(None, map(e.names.of, broken)), None)
+        first = next(filter(None, map(e.names.of, broken)), None)
         cause = f"{fact}, and {len(broken)} of {len(weights)} weights already hold NaN or infinity"
-        cause += f", such as `{name}`." if name else "."
+        cause += f", such as `{first}`." if first else "."
         cause += " If they were sound at first, training diverged at an earlier step: check the"
         cause += " inputs' scale and the learning rate, and reload the weights."
         return Hint("nan-weights", cause, _TRACE)
