@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ipycudaguard.ui.commands import Commands
 
 _REPLAYS = ("trace", "cpu", "sanitizer")
+_CALL = "get_ipython().run_cell_magic('cudaguard'"
+_AWAITS = re.compile(r"await\b|async\b")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,6 +112,7 @@ class CudaGuard(Magics):
         self._commands: Commands | None = None
         self._entry: Entry | None = None
         self._depth = 0
+        self._displaced: list[Any] = []
 
     @cell_magic("cudaguard")  # type: ignore[arg-type]
     def guard_cell(self, line: str, cell: str) -> None:
@@ -184,12 +187,16 @@ class CudaGuard(Magics):
             self.history.append(entry)
         if request.get("replay") in ("plain", *_REPLAYS):
             self._take_over(lambda commands: commands.replay_request(request, self._flags(source)))
-        elif source.flags is not None:
-            # Through the magic, an inline cell could not await.
-            if "--inline" in source.flags or self.inline:
-                self._take_over(None)
-        elif self.always is not None and counted and not source.is_command:
+        elif source.flags is not None or (
+            self.always is not None and counted and not source.is_command
+        ):
             self._take_over(None)
+
+    def allow_await(self, lines: list[str]) -> list[str]:
+        """The shell gives a cell an event loop only if it sees an `await`, which a magic hides."""
+        call = lines[0] if len(lines) == 1 and not self._depth else ""
+        inline = call.startswith(_CALL) and (self.inline or "--inline" in call)
+        return [*lines, "if False: await None\n"] if inline and _AWAITS.search(call) else lines
 
     def after_cell(self, result: Any) -> None:
         if not self._depth:  # the cell that loaded the extension, or an empty one
@@ -199,7 +206,7 @@ class CudaGuard(Magics):
         self._depth -= 1
         if self._depth or self._entry is None:
             return
-        vars(self.shell).pop("run_ast_nodes", None)
+        self._hand_back()  # a syntax error ends a cell before it gets that far
         error = result and (result.error_in_exec or result.error_before_exec)
         self._entry.finish(error)
         if error and (line := failed_line(error, self.shell.user_ns)):
@@ -246,7 +253,7 @@ class CudaGuard(Magics):
         assert entry
 
         async def run_ast_nodes(*args: Any, result: Any = None, **kwargs: Any) -> bool:
-            del shell.run_ast_nodes
+            self._hand_back()
             try:
                 if action:
                     error = action(self.commands)
@@ -262,18 +269,27 @@ class CudaGuard(Magics):
                 return True
             return False
 
+        self._displaced = [vars(shell).get("run_ast_nodes")]
         shell.run_ast_nodes = run_ast_nodes
+
+    def _hand_back(self) -> None:
+        if self._displaced:
+            del self.shell.run_ast_nodes
+            if other := self._displaced.pop():  # another extension's
+                self.shell.run_ast_nodes = other
 
 
 def load(shell: Any) -> None:
     guard = CudaGuard(shell)
     shell.register_magics(guard)
+    shell.input_transformers_post.append(guard.allow_await)
     shell.events.register("pre_run_cell", guard.before_cell)
     shell.events.register("post_run_cell", guard.after_cell)
 
 
 def unload(shell: Any) -> None:
     guard = shell.magics_manager.registry.pop(CudaGuard.__name__)
+    shell.input_transformers_post.remove(guard.allow_await)
     shell.events.unregister("pre_run_cell", guard.before_cell)
     shell.events.unregister("post_run_cell", guard.after_cell)
     for table in shell.magics_manager.magics.values():

@@ -149,14 +149,13 @@ class Kernel:
 @contextmanager
 def kernel(device="cpu", simulated_only=False, **env):
     """A fresh kernel with the extension loaded and `device` defined."""
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as home, open(f"{home}/log", "w") as log:
         manager = KernelManager(transport="ipc", ip=f"{home}/s", connection_file=f"{home}/c.json")
         manager.kernel_spec.argv[:1] = gpu.launcher(device, simulated_only)
         # ipykernel stops capturing descriptors when it sees PYTEST_CURRENT_TEST.
         inherited = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
         env = inherited | {"IPYTHONDIR": home, "OMP_WAIT_POLICY": "PASSIVE"} | env
-        with open(f"{home}/log", "w") as log:
-            manager.start_kernel(env=env, cwd=home, stdout=log, stderr=log)
+        manager.start_kernel(env=env, cwd=home, stdout=log, stderr=log)
         started = Kernel(manager, home)
         try:
             started.ok(f"%load_ext ipycudaguard\ndevice = {device!r}")

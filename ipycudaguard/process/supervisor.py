@@ -171,6 +171,7 @@ class Worker:
     def close(self) -> None:
         """Close everything but the arenas, which may hold work to keep."""
         self.channel.close()
+        self.channel.wait = lambda: None  # with no cycle left, the arenas close when let go
         for fd in (*self._pipes, self._crash):
             os.close(fd)
         self._pipes.clear()

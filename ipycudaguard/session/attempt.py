@@ -84,7 +84,16 @@ class Attempt:
         healthy = False
         try:
             try:
-                hand = self._greet(hand)
+                attendant.progress.step("starting the worker", patience=15)
+                self.pool.watch.retake(self.pool.watch.stale())
+                try:
+                    hand.greet()
+                except Disconnected:  # it, or the template, died while idle
+                    self.pool.retire()
+                    hand = self._attach()
+                    hand.greet()
+                self.notes += hand.comparison.upgrades()
+                self.time("start")
                 job = self._snapshot(hand)
             except GuardRefused:
                 healthy = True
@@ -94,6 +103,11 @@ class Attempt:
                 raise
             self.outcome = hand.worker.channel.call("run", job)
             healthy = self.outcome.reusable
+        except MemoryError:
+            raise GuardRefused(
+                f"The kernel ran out of memory while it moved the cell's variables. {UNCHANGED}\n"
+                f"{room.INLINE}"
+            ) from None
         except Stop as stop:
             self.outcome.report = crash.explain_timeout(
                 str(stop), hand.worker.stacks(), self._scope
@@ -136,28 +150,17 @@ class Attempt:
         )
         return hand
 
-    def _greet(self, hand: Hand) -> Hand:
-        self.attendant.progress.step("starting the worker", patience=15)
-        self.pool.watch.retake(self.pool.watch.stale())
-        try:
-            hand.await_ready()
-        except Disconnected:  # it, or the template, died while idle
-            self.pool.retire()
-            hand = self._attach()
-            hand.await_ready()
-        return hand
-
     def _snapshot(self, hand: Hand) -> Job:
         plan, originals, progress = self.plan, self._originals, self.attendant.progress
         differing, patched = hand.comparison.libraries()
-        self.notes += hand.comparison.upgrades()
-        self.time("start")
         options = cells.shell_options(self.shell)
         job = Job(plan.cells, plan.mode, plan.options.checks, options)
         job.stop_before, job.from_nothing = plan.stop_before, plan.from_nothing
         if plan.from_nothing:
             return job
         (cell,) = plan.cells
+        if self.shell.ast_transformers:
+            self.notes.append(f"The kernel's AST transformers do not apply here. {room.INLINE}")
         originals.atlas.differing = job.differing = differing
         self._shipment = shipment = Shipment(originals, hand.comparison)
         self.random = settings.capture(settings.RANDOM) | plan.random
@@ -239,6 +242,7 @@ class Attempt:
                 outcome.problem = "the kernel's tensors no longer fit the GPU"
         worker.outbound.clear()
         worker.channel.server = None
+        attendant.interrupt_worker, attendant.on_next_cell = lambda: None, lambda position: False
         worker.on_output, worker.on_tick = lambda stream, text: None, lambda: None
         worker.outbound.on_progress = lambda count: None
         hand.cells += attendant.began is not None

@@ -45,7 +45,7 @@ async def run(session: Session, source: Source, options: Options, result: Any) -
             )
         )
         return bool(
-            await type(shell).run_ast_nodes(
-                shell, tree.body, cell.filename, cell.interactivity, shell.compile, result
+            await shell.run_ast_nodes(
+                tree.body, cell.filename, cell.interactivity, shell.compile, result
             )
         )

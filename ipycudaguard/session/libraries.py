@@ -20,8 +20,7 @@ class Comparison:
         self._patched: dict[str, list[Path]] = {}
         self._versions: dict[str, Any] = {}
 
-    def libraries(self) -> tuple[set[Path], list[Path]]:
-        """The libraries' slots that differ, and those of them that the worker should be given."""
+    def compare_libraries(self) -> None:
         snapshots = self.watch.snapshots
         changed = [
             name
@@ -29,6 +28,9 @@ class Comparison:
             if self.told.get(name) != snapshots[name].digest and not is_own(name)
         ]
         self._ask(changed, {})
+
+    def libraries(self) -> tuple[set[Path], list[Path]]:
+        """The libraries' slots that differ, and those of them that the worker should be given."""
         return self._collect([name for name in self._differing if not is_own(name)])
 
     def own(self, names: list[str]) -> tuple[set[Path], list[Path]]:

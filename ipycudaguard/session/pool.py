@@ -35,11 +35,13 @@ class Hand:
         self.worker.channel.send("call", "warm", (self.worker.order.modules[:], cuda))
         self._owes_reply, self.has_context = True, cuda
 
-    def await_ready(self) -> None:
+    def greet(self) -> None:
+        """Wait until the worker is ready, and compare its libraries with the kernel's."""
         self.worker.await_birth()
         if self._owes_reply:
             self.worker.channel.reply()
             self._owes_reply = False
+        self.comparison.compare_libraries()
 
 
 class Pool:

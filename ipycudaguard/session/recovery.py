@@ -25,6 +25,7 @@ from ipycudaguard.state.decode import Parcel, references
 from ipycudaguard.state.encode import Walk
 from ipycudaguard.state.kinds import Description, Record, is_a
 from ipycudaguard.state.lost import LOST
+from ipycudaguard.state.provenance import is_installed
 from ipycudaguard.state.reach import mentions
 from ipycudaguard.state.reducers.code import CODE
 from ipycudaguard.state.replica import Replica, no_collection
@@ -146,7 +147,9 @@ def recover(session: Session, path: Path) -> str:
         f"- `{name}`: {reason}" + (f"; made in {makers[name]}" if name in makers else "")
         for name, reason in lost.items()
     ]
-    facts = {"python": importlib.util.MAGIC_NUMBER, "path": list(map(os.fspath, sys.path))}
+    # The user's own modules must be importable again.
+    added = [os.fspath(entry) for entry in sys.path if not is_installed(os.path.join(entry, "_"))]
+    facts = {"python": importlib.util.MAGIC_NUMBER, "path": list(filter(os.path.isdir, added))}
     survivors = _Survivors(session, dead=False)
     try:
         with no_collection():

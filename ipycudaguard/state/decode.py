@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -48,8 +49,19 @@ class Delivery:
         self.built: list[int] = []  # children before their parents
         self._objects = replica.table.objects
         self._refill: list[int] = []
+        self._lent: list[str] = []
 
     def stage(self) -> None:
+        try:
+            self._stage()
+        finally:
+            self._unbind()
+
+    def _unbind(self) -> None:
+        while self._lent:
+            self.replica.atlas.specials["namespace"].pop(self._lent.pop(), None)
+
+    def _stage(self) -> None:
         parcel = self.parcel
         starts: list[tuple[int | str, int]] = [
             (label, index)
@@ -71,11 +83,12 @@ class Delivery:
         for index in self.parcel.updates:
             try:
                 if index in self.parcel.records:
-                    self._fill(index)
+                    self._now(functools.partial(self._fill, index))
                 self._load(index, self.replica.owners.get(index))
             except Exception as error:
                 self.replica.could_not_update(index, error)
         self._fill_again()
+        self._unbind()
         for index in self.built:
             christen = self._kind(index).christen
             if christen and index not in self.replica.failures:
@@ -94,7 +107,7 @@ class Delivery:
             else:
                 stack.append(self._visit(*step))
 
-    def _visit(self, parent: int | str, index: int) -> Iterator[tuple[int, int]]:
+    def _visit(self, parent: int | str, index: int) -> Iterator[tuple[int | str, int]]:
         """Build one object, yielding each that must be built first."""
         objects, table = self._objects, self.replica.table
         name, args, content = self.parcel.records[index]
@@ -103,8 +116,9 @@ class Delivery:
         if index in objects:  # a cycle through a mutable argument has led back here
             return
         kind = self._kind(index)
+        make = self.replica.makers.get(name, kind.make)
         try:
-            table.put(index, self.replica.makers.get(name, kind.make)(*self._decode(args)))
+            yield from self._with_globals(lambda: table.put(index, make(*self._decode(args))))
         except Exception as error:
             self._give_up(index, error)
             return
@@ -113,7 +127,7 @@ class Delivery:
             yield from ((index, child) for child in references(content) if child not in objects)
         try:
             if content is not None:
-                self._fill(index)
+                yield from self._with_globals(lambda: self._fill(index))
         except Exception as error:
             self._give_up(index, error)
             return
@@ -123,25 +137,47 @@ class Delivery:
         table.note_owner(index, kind)
         self.built.append(index)
 
+    def _now(self, step: Callable[[], None]) -> None:
+        for parent, needed in self._with_globals(step):
+            self._build(parent, needed)
+
+    def _with_globals(self, step: Callable[[], None]) -> Iterator[tuple[int | str, int]]:
+        """A notebook's pickle hook or `__hash__` may read a variable that is in this parcel."""
+        namespace = self.replica.atlas.specials["namespace"]
+        while True:
+            try:
+                return step()
+            except NameError as error:
+                name = error.name
+                if name not in self.parcel.labels or name in namespace:
+                    raise
+            value = [self.parcel.values[self.parcel.labels.index(name)]]
+            yield from ((name, i) for i in references(value) if i not in self._objects)
+            (namespace[name],) = self._decode(value)
+            self._lent.append(name)
+
     def _fill(self, index: int) -> None:
         kind, content = self._kind(index), self.parcel.records[index][2]
-        if not kind.fill or content is None:
-            return
-        if kind.hashed and next(references(content[:1]), None) is not None:
+        keys = content[0] if kind.hashed and content else None
+        if type(keys) is list and tuple in map(type, keys):
             self._refill.append(index)
             with contextlib.suppress(Exception):  # a key in a cycle may not be hashable yet
-                kind.fill(self._objects[index], *self._decode(content))
+                self._write(index)
         else:
+            self._write(index)
+
+    def _write(self, index: int) -> None:
+        kind, content = self._kind(index), self.parcel.records[index][2]
+        if kind.fill and content is not None:
             kind.fill(self._objects[index], *self._decode(content))
 
     def _fill_again(self) -> None:
         for index in self._refill:
-            kind, content = self._kind(index), self.parcel.records[index][2]
-            assert kind.fill and content is not None
             try:
-                kind.fill(self._objects[index], *self._decode(content))
+                self._now(functools.partial(self._write, index))
             except Exception as error:
                 self.replica.could_not_update(index, error)
+        self._refill.clear()
 
     def _load(self, index: int, kind: Kind | None) -> None:
         if kind and kind.memory and (blob := self.parcel.blobs.get(index)):

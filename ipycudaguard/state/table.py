@@ -57,6 +57,11 @@ class Table:
                 return owner, offset, offset >= 0 and offset + size <= memory.size
         return None
 
+    def credit(self, value: object, holder: object) -> None:
+        """Name an object after this holder, rather than the one that reached it first."""
+        if id(value) in self.indexes and id(holder) in self.indexes:
+            self.parents[self.indexes[id(value)]] = self.indexes[id(holder)]
+
     def root(self, index: int) -> str:
         """The label of the variable through which the object was first reached."""
         return self._ancestry(index)[0]

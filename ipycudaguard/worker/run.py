@@ -100,12 +100,12 @@ class Run:
         values, built = copies.unpack(job.parcel, copies.outbound)
         copies.outbound.consume = False
         job.parcel.records.clear()
+        copies.bound.update(self._stock)
+        copies.bind({name: values[at] for name, at in job.bindings.variables.items()})
         copies.mark(built)
         copies.patch = self.mirror.patch
         self.outcome.notes += self.mirror.patch(job.bindings.slot_values(values))
         settings.apply(settings.LATE, job.bindings.setting_values(values))
-        copies.bound.update(self._stock)
-        copies.bind({name: values[at] for name, at in job.bindings.variables.items()})
         copies.bind(
             {name: Lost("a variable that is only deleted") for name in job.bindings.deleted}
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -210,6 +211,10 @@ def _tensor(tensor: Any, walk: Walk) -> Description:
         if tensor.is_nested or tensor.is_mkldnn:
             return by_hooks(tensor, walk)
         geometry, inference = _geometry(tensor), tensor.is_inference()
+        if geometry[0] == "strided" and geometry[1] is not None:
+            whole = math.prod(geometry[3]) * tensor.element_size() == geometry[1].nbytes()
+            if whole:  # so that the bytes count for the model, and not for a view of one row
+                walk.table.credit(geometry[1], tensor)
         graph = tensor.grad_fn and type(tensor.grad_fn).__name__
         grad_dtype = tensor.dtype if graph else getattr(tensor, "grad_dtype", tensor.dtype)
         return Description(

@@ -1,0 +1,53 @@
+"""More notebooks that must behave the same guarded and plain, one for each rule's hard edge."""
+
+import textwrap
+import tomllib
+from pathlib import Path
+
+import pytest
+
+CASES = tomllib.loads(Path(__file__).with_name("notebooks.toml").read_text())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_guarded_is_plain_or_loud(running, name):
+    case = CASES[name]
+    notebook = (case.get("device", "cpu"), [case["before"]], case["cells"], case["after"])
+    if "says" in case:
+        _, guarded = running.both(*notebook)
+        assert case["says"] in "\n".join(
+            line for o in guarded for line in (*o.notes, o.error or "")
+        )
+    else:
+        guarded = running.assert_same(*notebook)
+        assert [line for o in guarded for line in (*o.notes, o.error) if line] == []
+
+
+def test_a_module_edited_under_autoreload(running, tmp_path):
+    def version(number):
+        source = f"""
+            SEEN = []
+            class Net:
+                def forward(self): return {number}
+            def scale(x, by={number}): SEEN.append(x); return x * by
+            {"def extra(): return 'new'" if number > 1 else ""}
+            {"#" * number}
+        """
+        return f"path.write_text({textwrap.dedent(source)!r}); os.utime(path, (0, time.time() + {number}))"
+
+    use = "print(net.forward(), scale(5), edited.SEEN, type(net) is edited.Net, hasattr(edited, 'extra'))"
+    shown = []
+    for name, magic in (("plain", ""), ("", "%%cudaguard\n")):
+        book = running.get("cpu", name)
+        book.ok("import os, pathlib, time\npath = pathlib.Path('edited.py')\n" + version(1))
+        book.ok(
+            "%load_ext autoreload\n%autoreload 2\nimport edited\nfrom edited import scale\nnet = edited.Net()"
+        )
+        outputs = [book.ok(magic + use).stdout]
+        for edit in (version(2), version(3), "%autoreload 0\npath.write_text('def broken(')"):
+            book.ok(edit)
+            outputs.append(book.ok(magic + use).stdout)
+        book.run(magic + "raise ValueError" if not magic else magic + "os.abort()")
+        shown.append([*outputs, book.ok(magic + use).stdout])
+    assert shown[0] == shown[1]
+    assert shown[0][2].startswith("3 15")
