@@ -49,7 +49,7 @@ def main() -> None:
         if options.dark:
             lab.theme("Dark")
         lab.open([SETUP, CELL, ""])
-        lab.run(0, 1)
+        lab.run(0, 1, 1)  # the first run also shows the progress of a cold start
         expect(lab.output(1).locator(".cg-live .cg-window")).to_be_visible()
         expect(lab.replay_button(1)).to_be_visible()
         lab.select(2)

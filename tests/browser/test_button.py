@@ -7,10 +7,6 @@ from playwright.sync_api import expect
 from browser.lab import PANEL, Lab, button
 
 FAILS = "1 / 0"
-SET_BUTTON = """value => window.jupyterapp.resolveRequiredService(
-    [...window.jupyterapp.pluginRegistry._services.keys()].find(
-        token => token.name.endsWith(':ISettingRegistry'))
-).then(registry => registry.set('ipycudaguard:plugin', 'replayButton', value))"""
 # Notes each request that leaves the browser.
 SPY = f"""() => {{
     window.sent = [];
@@ -49,7 +45,9 @@ def test_the_button_follows_the_failure(lab):
     expect_buttons(lab, 0, 0, 1, 0)
 
     for setting in (False, True):
-        lab.page.evaluate(SET_BUTTON, setting)
+        lab.command("settingeditor:open", query="ipycudaguard")
+        lab.page.get_by_role("checkbox", name="Show the Replay button").set_checked(setting)
+        lab.reopen()
         expect_buttons(lab, 0, 0, int(setting), 0)
 
     lab.select(2)
@@ -92,7 +90,7 @@ def test_a_replay_that_cannot_be_guarded_runs_nothing(lab, reason):
         lab.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
     lab.replay_button(0).click()
     expect(lab.dialog).to_contain_text(reason)
-    button(lab.dialog, "Close").click()
+    lab.dialog.locator(".jp-Dialog-button").click()
     expect(lab.output(0)).to_contain_text("a saved error")
     assert not (lab.server.home / "work" / "ran").exists()
 
