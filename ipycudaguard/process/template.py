@@ -33,6 +33,8 @@ class Order:
     early: dict[str, Any]
     modules: list[str]
     environment: dict[str, str]
+    # How the kernel's shell looks to libraries.
+    looks: dict[str, Any]
     # A command to start a fresh interpreter under, which may be empty. None means fork.
     launcher: list[str] | None = None
     descriptors: dict[str, int] = field(default_factory=dict)
@@ -80,7 +82,7 @@ class Template:
         settings.apply(settings.EARLY, order.early)
         if order.launcher is not None:
             self.spawned = subprocess.Popen(
-                [*order.launcher, *python_command(WORKER, "serve", order.descriptors)],
+                [*order.launcher, *python_command(WORKER, "serve", order.descriptors, order.looks)],
                 env=os.environ | order.environment,
                 pass_fds=list(order.descriptors.values()),
                 stderr=order.descriptors["stderr"],
@@ -89,6 +91,7 @@ class Template:
             self.worker = self.spawned.pid
             return
         worker = importlib.import_module(WORKER)
+        worker.resemble(order.looks)
         unknown = [name for name in order.modules if name not in sys.modules]
         self._learn([name for name in unknown if name not in self.tried])
         self.tried.update(unknown)
@@ -100,7 +103,7 @@ class Template:
             self.control.close()
             self.socket.close()
             os.environ.update(order.environment)
-            worker.serve(order.descriptors)
+            worker.serve(order.descriptors, order.looks)
 
     def _reap(self) -> int | None:
         """End the worker with all that it started, and return how it ended."""

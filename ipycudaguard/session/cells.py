@@ -38,12 +38,17 @@ def _compile(shell: Any, text: str, filename: str) -> types.CodeType:
     return code
 
 
-def shell_options(shell: Any) -> dict[str, Any]:
-    """What the worker's shell needs to behave like this one."""
+def shell_looks(shell: Any) -> dict[str, Any]:
     return {
         "class": type(shell).__name__,
         "sections": [name for name in shell.config if name.endswith("App")],
         "kernel": hasattr(shell, "kernel"),
+    }
+
+
+def shell_options(shell: Any) -> dict[str, Any]:
+    """What the worker's shell needs to behave like this one."""
+    return {
         "traits": {trait: getattr(shell, trait) for trait in ("colors", "automagic")},
         "xmode": shell.InteractiveTB.mode,
         "future flags": shell.compile.flags,

@@ -44,7 +44,7 @@ class Session:
 
     def __init__(self, shell: Any, history: list[Entry], screen: Screen) -> None:
         self.shell, self.history, self.screen = shell, history, screen
-        self.pool = Pool()
+        self.pool = Pool(cells.shell_looks(shell))
         self.entry: Entry | None = None
         self.failure: Failure | None = None
         self.costs: Costs | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import marshal
 import os
 import re
+import threading
 import types
 from collections import Counter
 from typing import Any
@@ -16,13 +17,14 @@ from ipycudaguard.state import patches, settings
 from ipycudaguard.state.atlas import Atlas
 from ipycudaguard.state.calls import PROXY
 from ipycudaguard.state.decode import Parcel
-from ipycudaguard.state.encode import Walk
-from ipycudaguard.state.kinds import Description, Inline, Unmovable, is_a
+from ipycudaguard.state.encode import Probe, Walk
+from ipycudaguard.state.kinds import Description, Inline, Record, Unmovable, is_a
 from ipycudaguard.state.lost import WAY_OUT
+from ipycudaguard.state.memory import Arena
 from ipycudaguard.state.provenance import COMPILER_GLOBALS, home, is_own, is_users
 from ipycudaguard.state.reach import Mentions, mentions
 from ipycudaguard.state.replica import Replica
-from ipycudaguard.state.watch import MISSING, Path
+from ipycudaguard.state.watch import MISSING, Path, fingerprint
 from ipycudaguard.worker.messages import Bindings
 from ipycudaguard.worker.proxy import SPECIAL_METHODS
 
@@ -35,6 +37,12 @@ BOOKKEEPING = re.compile(
 SHELL_BUILTINS = ("get_ipython", "exit", "quit", "open")
 
 
+def user_threads() -> list[Any]:
+    """The kernel's threads that run the user's code, and their functions."""
+    found = ((thread, getattr(thread, "_target", None)) for thread in threading.enumerate())
+    return [part for pair in found for part in pair if fingerprint(part)[1] == "__main__"]
+
+
 class Originals(Replica):
     stays = True
 
@@ -44,6 +52,7 @@ class Originals(Replica):
         # Each variable as the worker has it.
         self.sent: dict[str, Any] = {}
         self.own_modules: set[str] = set()
+        self._as_sent: dict[int, Record] = {}
 
     def stand_in(self, value: object, unmovable: Unmovable) -> Description:
         cls = type(value)
@@ -56,6 +65,20 @@ class Originals(Replica):
         reason = self.failures[index].replace("{", "{{").replace("}", "}}")
         self.notes.append((index, f"{{}} could not be rebuilt in the kernel ({reason}). {WAY_OUT}"))
         return super().substitute(index)
+
+    def stow(self, walk: Walk, parcel: Parcel, arena: Arena) -> None:
+        super().stow(walk, parcel, arena)
+        if user_threads():
+            self._as_sent |= walk.records
+
+    def drifted(self, index: int) -> bool:
+        """Whether a thread in the kernel has changed a container since it was sent. Asked once."""
+        kind, _, content = self._as_sent.pop(index, ("", [], None))
+        if kind not in ("list", "dict", "set"):
+            return False
+        probe = Probe(self)
+        now = probe.encode(probe.describe(self.table.objects[index]).content or ())
+        return marshal.dumps(now, 2) != marshal.dumps(content, 2)
 
     def sizes(self, indexes: Any) -> Counter[str]:
         """The bytes of tensors and arrays, by the variable that reaches them first."""

@@ -45,8 +45,8 @@ class Hand:
 
 
 class Pool:
-    def __init__(self) -> None:
-        self.watch = Watch()
+    def __init__(self, looks: dict[str, Any]) -> None:
+        self.looks, self.watch = looks, Watch()
         self.template: Template | None = None
         self.hand: Hand | None = None
 
@@ -71,6 +71,7 @@ class Pool:
                 settings.capture(settings.EARLY),
                 [name for name in modules if not is_own(name)],
                 {settings.BLOCKING: str(int(options.blocking))} | extra,
+                self.looks,
                 launcher,
             )
             self.hand = Hand(Worker(self.template, order, options.memfd), self.watch, birth)

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ipycudaguard.session.options import GuardRefused
-from ipycudaguard.session.originals import Originals
+from ipycudaguard.session.originals import Originals, user_threads
 from ipycudaguard.state import settings
 from ipycudaguard.state.calls import Call, is_bulk
 from ipycudaguard.state.decode import Parcel
@@ -27,6 +27,10 @@ from ipycudaguard.state.reach import mentions
 from ipycudaguard.state.watch import MISSING
 from ipycudaguard.worker.proxy import IsMethod
 
+_UNGUARDED = (
+    "{} cannot move, so it worked on tensors in the kernel, unguarded. `%%cudaguard --inline` "
+    "checks such calls."
+)
 _MOST_SHARED = 500
 _MOST_EXPLORED = 200_000
 # The way through these leads to the whole kernel.
@@ -57,7 +61,7 @@ class Sharing:
         self._arguments = self._receive(parcel)
         target = None if index is None else self.originals.table.objects[index]
         silent = target is None or is_a(target, io.IOBase) or hasattr(type(target), "comm")
-        return *self._explore(index, [target, *self._arguments]), not silent
+        return *self._explore(index, [target, *self._arguments, *user_threads()]), not silent
 
     def call(
         self,
@@ -157,6 +161,8 @@ class Sharing:
             bound = type(value) in (types.MethodType, types.BuiltinMethodType)
             return IsMethod if bound and value.__self__ is target else value
         self.used[index] = None
+        if operation == "call" and any(map(is_bulk, (*args, *kwargs.values()))):
+            self.originals.notes.append((index, _UNGUARDED))
         if operation == "set":
             return setattr(target, name, *args)
         if operation == "delete":
@@ -183,6 +189,8 @@ class Sharing:
         self._shared.update(dict.fromkeys(shared))
         self._names |= names
         originals.mark(shared)
+        for at in filter(originals.drifted, shared):  # so that it counts as changed
+            originals.signatures[at] = originals.signatures[at]._replace(content=-1)
         return shared, sorted(names)
 
     def _children(self, value: Any, names: set[str]) -> Iterator[Any]:

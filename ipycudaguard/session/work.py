@@ -20,6 +20,10 @@ from ipycudaguard.state.watch import MISSING
 from ipycudaguard.worker import tracebacks
 from ipycudaguard.worker.messages import Outcome
 
+_RACE = (
+    "A thread in the kernel changed {} while the cell did too, and the cell's version replaced "
+    "the thread's. `%%cudaguard --inline` shares it with the thread."
+)
 _LARGE = 16 << 20
 
 
@@ -56,6 +60,8 @@ class Work:
                     f"{str(error).partition(chr(10))[0]}). Your variables are as they were "
                     "before it. `%cudaguard keep` tries again."
                 ) from None
+            for index in filter(originals.drifted, self.parcel.updates):
+                originals.notes.append((index, _RACE))
             values = delivery.apply()
             self.returned = originals.sizes(self.parcel.blobs.keys() & originals.owners.keys())
             self._bind(values)

@@ -16,7 +16,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ipycudaguard.state.atlas import Atlas, is_state
+from ipycudaguard.state.atlas import CONTAINERS, Atlas, is_state
 from ipycudaguard.state.kinds import is_a
 from ipycudaguard.state.provenance import (
     COMPILER_GLOBALS,
@@ -157,12 +157,16 @@ def assigned(wanted: Iterable[Target], namespace: dict[str, Any], atlas: Atlas) 
         value = namespace[variable]
         if is_a(value, types.ModuleType) and is_own(value.__name__):
             continue
-        root = atlas.name(value)
+        root = atlas.name(value) or atlas.watch.index.get(id(value))
+        if root and peek(root) is not value:
+            continue
         if root and package(root[0]) not in PROCESS_PACKAGES:
             if inside:
                 atlas.carry(container := peek((*root, *attributes)))
                 if id(container) in atlas.carried:
                     yield atlas.carried[id(container)], True
+                elif type(container) in CONTAINERS:  # the library may rebind it, so it has no name
+                    yield (*root, *attributes), False
             elif attributes and _exists((*root, *attributes[:-1])):
                 yield (*root, *attributes), False
 

@@ -57,8 +57,9 @@ def fingerprint(value: Any, depth: int = 0) -> Fingerprint:
     if type(cls) is type and cls in ATOMS:
         return "atom", cls.__name__, value if value == value else "nan"
     if issubclass(cls, type):
-        bases = [base.__name__ for base in value.__bases__]
-        return "code", home(value), (value.__qualname__, bases, value.__basicsize__)
+        # An edit may change the shape of the user's class. A library's is the same by its name.
+        shape = is_own(home(value)) and [value.__basicsize__, *map(str, value.__bases__)]
+        return "code", home(value), (value.__qualname__, shape)
     if cls is types.BuiltinFunctionType:
         return "code", "", value.__name__
     if type(cls) is type and cls in _FUNCTION_HOLDERS and depth < 4:

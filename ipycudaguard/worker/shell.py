@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import builtins
 import getpass
+import importlib
 import linecache
 import sys
 import types
@@ -17,7 +18,6 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ipycudaguard.diagnose.guard import find_report
 from ipycudaguard.report import Report
 from ipycudaguard.worker.link import Link
 from ipycudaguard.worker.messages import Cell
@@ -68,11 +68,7 @@ class WorkerShell(InteractiveShell):
     _depth = 0
 
     def configure(self, options: dict[str, Any]) -> None:
-        """Look like the kernel's shell, which libraries examine to choose their output."""
-        type(self).__name__ = options["class"]
-        self.config.merge(Config({section: {} for section in options["sections"]}))
-        if options["kernel"]:
-            self.kernel = types.SimpleNamespace(shell=self)
+        """Behave as the kernel's shell does now."""
         for trait, value in options["traits"].items():
             if getattr(self, trait) != value:
                 setattr(self, trait, value)
@@ -150,6 +146,8 @@ class WorkerShell(InteractiveShell):
         return list(formatter.structured_traceback(type(error), error, error.__traceback__, 0))
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
+        from ipycudaguard.diagnose.guard import find_report  # torch must come after the shell
+
         self.inner_fault = self.inner_fault or find_report(evalue)
         if not self.inner_fault:
             self.emit("traceback", {"name": etype.__name__, "text": str(evalue), "lines": stb})
@@ -181,10 +179,18 @@ def shell() -> WorkerShell:
     return found
 
 
-def create() -> WorkerShell:
-    """Make the shell. This comes before the kernel's imports, some of which look for one."""
+def resemble(looks: dict[str, Any]) -> None:
+    """Look like the kernel's shell, which libraries examine at import to choose their output."""
+    WorkerShell.__name__ = looks["class"]
+    shell().config.merge(Config({section: {} for section in looks["sections"]}))
+    if looks["kernel"]:
+        importlib.import_module("ipykernel.zmqshell")
+        vars(shell())["kernel"] = types.SimpleNamespace(shell=shell())
+
+
+def create() -> None:
     made: WorkerShell = WorkerShell.instance(
-        config=Config({"HistoryManager": {"enabled": False}, "IPKernelApp": {}}),
+        config=Config({"HistoryManager": {"enabled": False}}),
         user_module=Main("__main__"),
         displayhook_class=_Results,
         display_pub_class=_Publisher,
@@ -193,4 +199,3 @@ def create() -> WorkerShell:
     builtins.input = lambda prompt="": made.link.call("ask", str(prompt), False)
     getpass.getpass = lambda prompt="Password: ", stream=None: made.link.call("ask", prompt, True)
     sys.modules["__mp_main__"] = made.user_module
-    return made

@@ -210,6 +210,8 @@ def _wrapper(value: Any, walk: Walk) -> Description:
 
 @reduces(types.MethodType)
 def _method(method: types.MethodType, walk: Walk) -> Description:
+    if walk.atlas.special(method.__self__):  # the other process's own has another class
+        return called(getattr, method.__self__, method.__name__)
     return called(types.MethodType, method.__func__, method.__self__)
 
 

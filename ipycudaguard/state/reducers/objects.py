@@ -194,10 +194,16 @@ def plain(cls: type) -> Reducer:
     return functools.partial(_raw, base, layout(cls)) if base in NATIVES else by_hooks
 
 
+def _iterator(value: object, walk: Walk) -> Description:
+    if walk.replica.stays:  # its hook can make a new one, but not move the original on
+        raise Unmovable
+    return by_hooks(value, walk)
+
+
 def reducer_for(cls: type) -> Reducer:
     raw = plain(cls)
     if raw is by_hooks and hasattr(cls, "__next__"):
-        return residents.stay  # its hook could not move the original on
+        return _iterator
     if raw is by_hooks or native_base(cls) is not object:
         return raw
     if not _LOSSY_HOOKS.isdisjoint(map(qualified, cls.__mro__)):

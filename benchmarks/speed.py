@@ -1,0 +1,197 @@
+"""Every speed figure, as ratios from one run through real kernels.
+
+python benchmarks/speed.py [--device cuda] [--only WORD ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import autoload
+import driver
+import gpu
+
+LOAD = """
+import os, torch
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device)
+ids = torch.arange(16, device=device)[None]
+"""
+FORWARD = "%%cudaguard\nwith torch.no_grad():\n    logits = model(ids).logits"
+TRIVIAL = "%%cudaguard\nsmall = 1 + 1"
+GIB = 1 << 30
+TENSORS = "import torch\ntensors = [torch.rand({count}, device=device) for _ in range(16)]"
+CHANGE = "tensors[3] += 1"
+
+Row = tuple[str, str, str]
+
+
+def timed(book: Any, source: str) -> float:
+    start = time.perf_counter()
+    book.ok(source)
+    return time.perf_counter() - start
+
+
+def median(book: Any, source: str, times: int, pause: float = 0.3) -> float:
+    """The pause is a user's: the worker cleans up in it."""
+    samples = []
+    for _ in range(times):
+        time.sleep(pause)
+        samples.append(timed(book, source))
+    return statistics.median(samples)
+
+
+def restart(device: str) -> float:
+    start = time.perf_counter()
+    with driver.kernel(device) as book:
+        book.ok(LOAD)
+        return time.perf_counter() - start
+
+
+def against_a_restart(device: str) -> Iterator[Row]:
+    restart(device)  # fills the disk cache
+    base = statistics.median(restart(device) for _ in range(3))
+    with driver.kernel(device) as book:
+        book.ok(LOAD)
+        book.ok(FORWARD)
+        trivial = median(book, TRIVIAL, 15)
+        yield "A trivial cell, warm", f"1/{base / trivial:.0f} of a restart", pair(trivial, base)
+        samples = []
+        for _ in range(5):
+            assert book.run("%%cudaguard\nos.abort()").report
+            samples.append(median(book, FORWARD, 1, pause=1))
+        after = statistics.median(samples)
+        yield (
+            "A forward pass, 1 s after a crash",
+            f"1/{base / after:.1f} of a restart",
+            pair(after, base),
+        )
+
+
+def against_pickle(device: str) -> Iterator[Row]:
+    with driver.kernel(device) as book:
+        book.ok(TRIVIAL + "\nimport torch")
+        alone = median(book, TRIVIAL, 15)
+        book.ok(TENSORS.format(count=GIB // 64))
+        beside = median(book, TRIVIAL, 15)
+        yield (
+            "A trivial cell beside 1 GiB",
+            f"{beside / alone:.2f}× without it",
+            pair(beside, alone),
+        )
+        guarded = median(book, f"%%cudaguard\n{CHANGE}", 5)
+        there = "import cloudpickle\ncopy = cloudpickle.loads(cloudpickle.dumps(tensors))"
+        back = "copy[3] += 1\ncopy = cloudpickle.loads(cloudpickle.dumps(copy))\ndel copy"
+        pickled = median(book, f"{there}\n{back}", 3)
+        what = "One of 16 tensors changes, 1 GiB in all"
+        yield what, f"{pickled / guarded:.1f}× faster than cloudpickle", pair(guarded, pickled)
+    if importlib.util.find_spec("kishu") is None:
+        yield "Kishu's checkpoint of that cell", "not measured", "pip install kishu"
+    else:
+        checkpoint = kishu(device)
+        yield (
+            "Kishu's checkpoint of that cell",
+            f"{checkpoint / guarded:.1f}× ours",
+            pair(checkpoint, guarded),
+        )
+
+
+def kishu(device: str) -> float:
+    """Kishu saves after each cell, and moves nothing to another process."""
+    with driver.kernel(device, IPYCUDAGUARD_AUTOLOAD="0") as book:
+        book.ok("""
+            import nbformat, os
+            nbformat.write(nbformat.v4.new_notebook(), "book.ipynb")
+            os.environ |= {"TEST_NOTEBOOK_PATH": os.path.abspath("book.ipynb"), "KISHU_PATH_ROOT": os.getcwd()}
+        """)
+        book.ok("from kishu import init_kishu\ninit_kishu('book.ipynb')")
+        book.ok(TENSORS.format(count=GIB // 64))
+        return median(book, CHANGE, 3)
+
+
+@contextmanager
+def peak_memory(book: Any) -> Iterator[list[int]]:
+    """The most that the kernel's processes and their shared files hold beyond the start."""
+    kernel = psutil.Process(book.pid)
+    processes = [kernel, *book.family()]
+    links = list(Path(f"/proc/{book.pid}/fd").iterdir())
+    files = [link for link in links if link.exists() and "memfd:" in os.readlink(link)]
+
+    def held() -> int:
+        in_files = sum(link.stat().st_blocks * 512 for link in files)
+        return in_files + sum(process.memory_info().rss for process in processes)
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            with suppress(OSError, psutil.Error):
+                peak[0] = max(peak[0], held() - base)
+
+    base, peak, done = held(), [0], threading.Event()
+    thread = threading.Thread(target=watch)
+    thread.start()
+    yield peak
+    done.set()
+    thread.join()
+
+
+def scaling(device: str) -> Iterator[Row]:
+    with driver.kernel(device) as book:
+        times = []
+        for size in (GIB // 10, GIB):
+            book.ok(TENSORS.format(count=size // 64))
+            times.append(median(book, f"%%cudaguard\n{CHANGE}", 5))
+        yield "Ten times the bytes", f"{times[1] / times[0]:.1f}× the time", pair(*times[::-1])
+        for what, cell in (("one tensor", CHANGE), ("all", "for t in tensors: t += 1")):
+            time.sleep(1)
+            with peak_memory(book) as peak:
+                book.ok(f"%%cudaguard\n{cell}")
+            yield f"Peak extra host memory, {what} changed", f"{peak[0] / GIB:.2f}× the tensors", ""
+        times = []
+        for count in (100_000, 1_000_000):
+            book.ok(f"rows = [{{'n': n, 'loss': n / 2}} for n in range({count})]")
+            times.append(median(book, "%%cudaguard\nrows[7]['n'] += 1", 3, pause=3))
+        yield "Ten times the objects", f"{times[1] / times[0]:.1f}× the time", pair(*times[::-1])
+
+
+def auto_load(device: str) -> Iterator[Row]:
+    yield "Auto-load", f"{autoload.measure():.2%} of a kernel's start", ""
+
+
+def pair(one: float, other: float) -> str:
+    return f"{one:.3f} s, {other:.3f} s"
+
+
+def main() -> None:
+    groups: list[Callable[[str], Iterator[Row]]] = [
+        against_a_restart,
+        against_pickle,
+        scaling,
+        auto_load,
+    ]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", nargs="+", choices=[group.__name__ for group in groups])
+    options = parser.parse_args()
+    if options.device == "cuda" and not gpu.real():
+        parser.error("there is no GPU here, and timings of the simulated one mean nothing")
+    for group in groups:
+        if group.__name__ in (options.only or [group.__name__]):
+            for what, ratio, seconds in group(options.device):
+                print(f"{what:<44}{ratio:<34}{seconds}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
