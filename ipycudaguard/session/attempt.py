@@ -103,9 +103,9 @@ class Attempt:
                 raise
             self.outcome = hand.worker.channel.call("run", job)
             healthy = self.outcome.reusable
-        except MemoryError:
+        except (MemoryError, OSError) as error:
             raise GuardRefused(
-                f"The kernel ran out of memory while it moved the cell's variables. {UNCHANGED}\n"
+                f"The kernel could not move the cell's variables ({error!r}). {UNCHANGED}\n"
                 f"{room.INLINE}"
             ) from None
         except Stop as stop:
@@ -144,6 +144,7 @@ class Attempt:
         served = ("started", "next_cell", "finished", "moved", "show", "ask", "magic")
         worker.channel.server = types.SimpleNamespace(
             **{name: getattr(attendant, name) for name in served},
+            advance=self._originals.advance,
             share=sharing.share,
             call=sharing.call,
             fetch=lambda name: self._fetch(hand, name),
@@ -178,19 +179,15 @@ class Attempt:
             self.costs.sent = originals.sizes(originals.owners)
             total = self.costs.sent.total()
             progress.step("copying the variables", total)
-            try:
-                originals.stow(shipment.walk, shipment.parcel, hand.worker.outbound)
-            except (OSError, MemoryError) as error:
-                raise GuardRefused(
-                    f"The cell did not run. Its snapshot of {room.size(total)} could not be "
-                    f"written ({error}).\n{room.INLINE}"
-                ) from None
+            # What is lent must wait in the snapshot, to be refilled from it.
+            send = originals.stow if plan.options.lend else originals.offer
+            send(shipment.walk, shipment.parcel, hand.worker.outbound)
         self.costs.variables, self.costs.objects = list(originals.sent), len(shipment.walk.records)
         job.parcel, job.bindings = shipment.parcel, shipment.bindings
         if plan.options.lend and on_device:
             self._loan = Loan(originals, job.parcel.blobs, hand.worker.outbound)
             assert self._sharing
-            job.keep_snapshot, self._sharing.lent = True, set(self._loan.blobs)
+            self._sharing.lent = set(self._loan.blobs)
             self._loan.lend()
         progress.step("loading the variables in the worker", total)
         return job

@@ -66,7 +66,9 @@ class Progress:
         self._patience, self._width = 0.0, 0
 
     def step(self, text: str, total: int = 0, patience: float = 2.0) -> None:
-        if not self._text or (patience != self._patience and not self._width):
+        if patience != self._patience:
+            self.clear()
+        if not self._text:
             self._since = time.monotonic()
         self._text, self._total, self._done, self._patience = text, total, 0, patience
 

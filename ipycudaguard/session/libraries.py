@@ -15,18 +15,13 @@ from ipycudaguard.state.watch import Path, Watch, peek
 class Comparison:
     def __init__(self, watch: Watch, channel: Channel) -> None:
         self.watch, self.channel = watch, channel
-        self.told: dict[str, int] = {}
+        self._clock = 0
         self._differing: dict[str, set[Path]] = {}
         self._patched: dict[str, list[Path]] = {}
         self._versions: dict[str, Any] = {}
 
     def compare_libraries(self) -> None:
-        snapshots = self.watch.snapshots
-        changed = [
-            name
-            for name in self.watch.modules()
-            if self.told.get(name) != snapshots[name].digest and not is_own(name)
-        ]
+        changed, self._clock = self.watch.taken_since(self._clock), self.watch.clock
         self._ask(changed, {})
 
     def libraries(self) -> tuple[set[Path], list[Path]]:
@@ -55,7 +50,6 @@ class Comparison:
     def _ask(self, names: list[str], files: dict[str, str]) -> None:
         digests = {name: self.watch.snapshots[name].digest for name in names}
         answer = self.channel.call("compare", settings.capture(settings.EARLY), digests, files)
-        self.told |= digests
         for name, theirs in answer.items():
             self._differing.pop(name, None)
             if theirs is None or name not in self.watch.snapshots:

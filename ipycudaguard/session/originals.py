@@ -8,6 +8,7 @@ import re
 import threading
 import types
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import xxhash
@@ -20,7 +21,7 @@ from ipycudaguard.state.decode import Parcel
 from ipycudaguard.state.encode import Probe, Walk
 from ipycudaguard.state.kinds import Description, Inline, Record, Unmovable, is_a
 from ipycudaguard.state.lost import WAY_OUT
-from ipycudaguard.state.memory import Arena
+from ipycudaguard.state.memory import Arena, Blob
 from ipycudaguard.state.provenance import COMPILER_GLOBALS, home, is_own, is_users
 from ipycudaguard.state.reach import Mentions, mentions
 from ipycudaguard.state.replica import Replica
@@ -34,6 +35,7 @@ BOOKKEEPING = re.compile(
     + ".*|".join(COMPILER_GLOBALS)
     + ".*"
 )
+_STREAMED = 1 << 20
 SHELL_BUILTINS = ("get_ipython", "exit", "quit", "open")
 
 
@@ -52,6 +54,7 @@ class Originals(Replica):
         # Each variable as the worker has it.
         self.sent: dict[str, Any] = {}
         self.own_modules: set[str] = set()
+        self._streams: dict[int, Iterator[int | None]] = {}
         self._as_sent: dict[int, Record] = {}
 
     def stand_in(self, value: object, unmovable: Unmovable) -> Description:
@@ -70,6 +73,22 @@ class Originals(Replica):
         super().stow(walk, parcel, arena)
         if user_threads():
             self._as_sent |= walk.records
+
+    def offer(self, walk: Walk, parcel: Parcel, arena: Arena) -> None:
+        """Like `stow`, but large blocks wait until the worker asks for them with `advance`."""
+        window = arena.reserve_window()
+        for index in list(walk.owners):
+            if (memory := self.memory(index)).size >= _STREAMED:
+                del walk.owners[index]
+                parcel.blobs[index] = Blob(window, memory.size, None)
+                self._streams[index] = arena.stream(memory, window)
+        self.stow(walk, parcel, arena)
+
+    def advance(self, index: int) -> int | None:
+        self.digests[index] = digest = next(self._streams[index])
+        if digest is not None:
+            del self._streams[index]
+        return digest
 
     def drifted(self, index: int) -> bool:
         """Whether a thread in the kernel has changed a container since it was sent. Asked once."""
@@ -159,7 +178,7 @@ class Shipment:
 
     def settings(self, overrides: dict[str, Any]) -> None:
         for name, value in (settings.capture(settings.LATE) | overrides).items():
-            self.bindings.settings[name] = self._add(name, value)
+            self.bindings.settings[name] = self._add(name, settings.freeze(value))
 
     def finish(self) -> None:
         self.walk.drain()
@@ -169,14 +188,12 @@ class Shipment:
 
     def digest(self) -> int:
         """Of the variables' state as it was sent, to tell whether a replay starts from it too."""
-        records, blobs = self.parcel.records, self.parcel.blobs
+        records, digests = self.parcel.records, self.originals.digests
         hasher = xxhash.xxh3_128()
         for at in self._bound:
             hasher.update(marshal.dumps(self.parcel.values[at], 2))
         for index in self._variables:
-            hasher.update(
-                marshal.dumps((records[index], index in blobs and blobs[index].digest), 2)
-            )
+            hasher.update(marshal.dumps((records[index], digests.get(index)), 2))
         return hasher.intdigest()
 
     def _add(self, label: str, value: object) -> int:

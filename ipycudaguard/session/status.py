@@ -55,7 +55,8 @@ def _last_cell(costs: Costs) -> Iterator[str]:
     parts = (f"{_PARTS[part]} {seconds:.3f} s" for part, seconds in costs.seconds.items())
     yield f"{'Last cell':<11}{sum(costs.seconds.values()):.3f} s: {', '.join(parts)}"
     moved = costs.sent + costs.returned
-    names = sorted({*costs.variables, *moved}, key=lambda name: (-moved[name], name))
+    labels = filter(lambda label: " " not in label, moved)  # the rest are settings
+    names = sorted({*costs.variables, *labels}, key=lambda name: (-moved[name], name))
     if names:
         width = max(8, *map(len, names[:_MOST_ROWS]))
         yield f"{'':<11}{'variable':<{width}}  {'sent':>9}  {'returned':>9}"

@@ -107,7 +107,7 @@ class Work:
     def changed_variables(self) -> list[str]:
         mutated = map(self.originals.table.root, self.parcel.updates)
         names = {*self.bindings.variables, *self.bindings.deleted, *mutated}
-        return sorted(name for name in names if name.isidentifier() and name != "logging")
+        return sorted(name for name in names if name.isidentifier())
 
     def release(self) -> None:
         self.originals.release()
@@ -117,7 +117,7 @@ class Work:
     def _digests(self) -> dict[str, int]:
         changed = {*self.outcome.early, *self.bindings.settings} - settings.RANDOM.keys()
         rows = {n: row for n, row in (settings.EARLY | settings.LATE).items() if n in changed}
-        return {name: self.originals.digest(v) for name, v in settings.capture(rows).items()}
+        return {name: self.originals.digest(v) for name, v in settings.frozen(rows).items()}
 
     def _bind(self, values: list[Any]) -> None:
         bindings = self.bindings

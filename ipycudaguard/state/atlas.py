@@ -7,7 +7,7 @@ import enum
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ipycudaguard.state.kinds import ATOMS, is_a
@@ -68,7 +68,7 @@ class Atlas:
         return self._labels.get(id(value))
 
     def name(self, value: Any) -> Path | None:
-        for path in (*_declared_names(value), *self.watch.holders(value)):
+        for path in self._candidates(value):
             if path[0] != "__main__" and peek(path) is value:
                 if is_own(path[0]):
                     self.on_own_module(path[0])
@@ -77,6 +77,10 @@ class Atlas:
                 if self.differing.isdisjoint((path[:2], path[:3])):
                     return path
         return None
+
+    def _candidates(self, value: Any) -> Iterator[Path]:
+        yield from _declared_names(value)
+        yield from self.watch.holders(value)
 
     def carry(self, container: object) -> None:
         """If this is a library's container, let its content travel."""

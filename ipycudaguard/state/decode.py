@@ -181,8 +181,8 @@ class Delivery:
 
     def _load(self, index: int, kind: Kind | None) -> None:
         if kind and kind.memory and (blob := self.parcel.blobs.get(index)):
-            self.arena.get(blob, kind.memory(self._objects[index]))
-            self.replica.digests[index] = blob.digest
+            memory = kind.memory(self._objects[index])
+            self.replica.digests[index] = self.arena.get(blob, memory, index)
 
     def _give_up(self, index: int, error: Exception) -> None:
         if out_of_resources(error):

@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 import xxhash
 
 CHUNK = 32 << 20
+_HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None)
 
 Reader = Callable[[memoryview, int], None]
 
@@ -47,6 +49,11 @@ class HostMemory:
             yield self.view()[start : start + CHUNK]
 
     def load(self, read: Reader) -> None:
+        if self.size > 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            # Faulting in small pages takes longer than copying into them.
+            skip = -self.address % _HUGE_PAGE
+            start, size = ctypes.c_void_p(self.address + skip), self.size - skip
+            _libc.madvise(start, ctypes.c_size_t(size - size % _HUGE_PAGE), mmap.MADV_HUGEPAGE)
         for number, chunk in enumerate(self.chunks()):
             read(chunk, number * CHUNK)
 
@@ -61,7 +68,15 @@ def digest(memory: Memory) -> int:
 class Blob(NamedTuple):
     offset: int
     size: int
-    digest: int
+    # None if the bytes are streamed on request, through the window at `offset`.
+    digest: int | None
+
+
+def _write(fd: int, chunk: memoryview, position: int) -> int:
+    while len(chunk):
+        written = os.pwrite(fd, chunk, position)
+        chunk, position = chunk[written:], position + written
+    return position
 
 
 class Arena:
@@ -71,8 +86,8 @@ class Arena:
         self.fd, self.end = fd, end
         weakref.finalize(self, os.close, fd)
         self.on_progress: Callable[[int], None] = lambda size: None
-        # Whether to give pages back as they are read, so that the bytes never exist thrice.
-        self.consume = False
+        # Asks the other process to advance the stream of the object with this index.
+        self.request: Callable[[int], int | None] = lambda index: None
 
     def put(self, memory: Memory, unless: int | None = None) -> Blob | None:
         """Store the bytes, unless they have the given digest."""
@@ -82,35 +97,50 @@ class Arena:
         for chunk in memory.chunks():
             hasher.update(chunk)
             self.on_progress(len(chunk))
-            while len(chunk):
-                written = os.pwrite(self.fd, chunk, position)
-                chunk, position = chunk[written:], position + written
+            position = _write(self.fd, chunk, position)
         if hasher.intdigest() == unless:
             return None
         blob, self.end = Blob(self.end, memory.size, hasher.intdigest()), position
         return blob
 
-    def get(self, blob: Blob, memory: Memory) -> None:
+    def reserve_window(self) -> int:
+        self.end += CHUNK
+        return self.end - CHUNK
+
+    def stream(self, memory: Memory, window: int) -> Iterator[int | None]:
+        """Put one chunk in the window at each step. The last step yields the digest.
+
+        Fresh pages cost several times what copying into them does, and a window is reused.
+        """
+        hasher, left = xxhash.xxh3_128(), memory.size
+        for chunk in memory.chunks():
+            hasher.update(chunk)
+            left -= _write(self.fd, chunk, window) - window
+            self.on_progress(len(chunk))
+            yield None if left else hasher.intdigest()
+
+    def get(self, blob: Blob, memory: Memory, index: int = -1) -> int:
+        """Overwrite the memory with a blob, and return its digest."""
+        digests = [blob.digest]
+
         def read(buffer: memoryview, start: int) -> None:
-            position = first = blob.offset + start
+            position = blob.offset + start
+            if blob.digest is None:
+                position = blob.offset
+                digests.append(self.request(index))
+            else:
+                self.on_progress(len(buffer))
             while len(buffer):
                 if not (count := os.preadv(self.fd, [buffer], position)):
                     raise OSError("the snapshot is shorter than its index says")
                 buffer, position = buffer[count:], position + count
-            self.on_progress(position - first)
-            if self.consume:
-                self._release(first, position)
 
         if blob.size != memory.size:
             raise ValueError(f"{blob.size} bytes do not fit a block of {memory.size}")
         memory.load(read)
+        assert digests[-1] is not None
+        return digests[-1]
 
     def clear(self) -> None:
         os.ftruncate(self.fd, 0)
         self.end = 0
-
-    def _release(self, start: int, end: int) -> None:
-        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-        if end - start >= 1 << 20 and hasattr(mmap, "MADV_REMOVE"):
-            with mmap.mmap(self.fd, end - start, offset=start) as pages:
-                pages.madvise(mmap.MADV_REMOVE)

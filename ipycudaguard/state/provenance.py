@@ -75,8 +75,11 @@ def _is_own_file(path: str, module_name: str) -> bool:
     if not path.endswith(".py") or is_installed(path):
         return False
     depth = module_name.count(".") + path.endswith("__init__.py")
-    folders = Path(path).parents
-    return not (0 < depth <= len(folders) and _is_large(folders[depth - 1]))
+    if not depth:
+        return True
+    # A library may file generated code under its own name, as torch's compiler does.
+    folders = Path(path).parents[depth - 1 : depth]
+    return any(folder.name == package(module_name) and not _is_large(folder) for folder in folders)
 
 
 def is_own(module_name: str) -> bool:

@@ -57,7 +57,7 @@ class Replica:
     def __init__(self, atlas: Atlas) -> None:
         self.atlas, self.table = atlas, Table()
         self.owners: dict[int, Kind] = {}
-        self.digests: dict[int, int] = {}
+        self.digests: dict[int, int | None] = {}
         self.signatures: dict[int, Signature] = {}
         self.reducers: dict[int, tuple[type, Reducer]] = {}
         self.copied: set[int] = set()  # by id

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import copy
+import io
 import logging
+import operator
 import os
+import pickle
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ipycudaguard.state import torch_settings
-from ipycudaguard.state.provenance import PROCESS_PACKAGES, package
+from ipycudaguard.state.provenance import PROCESS_PACKAGES, home, is_users, package
 
 # Each process has its own, since it is read once.
 BLOCKING = "CUDA_LAUNCH_BLOCKING"
+# The modules whose objects, in a setting, are mere values.
+_PLAIN_VALUES = {"re", "decimal", "torch", "numpy", "numpy.dtypes", "cycler", "matplotlib._enums"}
+_PROCESS_LOGGERS = PROCESS_PACKAGES | {"traitlets", "IPKernelApp", "TerminalIPythonApp"}
 
 
 class Setting(NamedTuple):
@@ -61,33 +69,30 @@ def _set_filters(warnings: Any, filters: list[Any]) -> None:
 def _loggers() -> Iterator[logging.Logger]:
     yield logging.root
     for name, logger in list(logging.root.manager.loggerDict.items()):
-        if isinstance(logger, logging.Logger) and package(name) not in PROCESS_PACKAGES:
+        if isinstance(logger, logging.Logger) and package(name) not in _PROCESS_LOGGERS:
             yield logger
 
 
-def _logger_state(logger: logging.Logger) -> list[Any]:
+def _logger_fields(loggers: Callable[[], Iterator[logging.Logger]], **defaults: Any) -> Setting:
+    """These attributes of each logger on which they are not the defaults."""
+    fields, untouched = operator.attrgetter(*defaults), tuple(defaults.values())
+
+    def get(_: Any) -> dict[str, Any]:
+        states = ((logger.name, fields(logger)) for logger in loggers())
+        return {name: [*map(copy.copy, state)] for name, state in states if state != untouched}
+
+    def put(_: Any, states: dict[str, Any]) -> None:
+        for name in get(None).keys() | states.keys():
+            values = map(copy.copy, states.get(name, untouched))
+            vars(logging.getLogger(name)).update(zip(defaults, values, strict=True))
+        logging.root.manager._clear_cache()  # type: ignore[attr-defined]
+
+    return Setting("logging", get, put)
+
+
+def _loggers_outside_torch() -> Iterator[logging.Logger]:
     # torch gives each of its many loggers a handler at import, and keeps its own list of them.
-    outputs = [] if package(logger.name) == "torch" else [logger.handlers[:], logger.filters[:]]
-    return [logger.level, logger.propagate, logger.disabled, *outputs]
-
-
-_UNTOUCHED = [logging.NOTSET, True, False, [], []]
-
-
-def _get_logging(_: Any) -> dict[str, list[Any]]:
-    states = {logger.name: _logger_state(logger) for logger in _loggers()}
-    return {name: state for name, state in states.items() if state != _UNTOUCHED[: len(state)]}
-
-
-def _set_logging(_: Any, states: dict[str, list[Any]]) -> None:
-    for name in states:
-        logging.getLogger(name)
-    for logger in _loggers():
-        state = states.get(logger.name, _UNTOUCHED)
-        logger.level, logger.propagate, logger.disabled = state[:3]
-        if package(logger.name) != "torch":
-            logger.handlers, logger.filters = list(state[3]), list(state[4])
-    logging.root.manager._clear_cache()  # type: ignore[attr-defined]
+    return (logger for logger in _loggers() if package(logger.name) != "torch")
 
 
 def _get_pandas(config: Any) -> dict[str, Any]:
@@ -119,7 +124,7 @@ def _formatters(ipython: Any) -> dict[str, Any]:
 
 
 def _is_stock(printer: Any) -> bool:
-    return getattr(printer, "__module__", None) == "IPython.lib.pretty"
+    return getattr(printer, "__module__", None) in ("IPython.lib.pretty", "IPython.core.formatters")
 
 
 def _get_formats(ipython: Any) -> dict[str, Any]:
@@ -185,8 +190,9 @@ LATE: dict[str, Setting] = {
     **RANDOM,
     **{name: Setting("torch", *row) for name, row in torch_settings.ROWS.items()},
     "warning filters": Setting("warnings", lambda m: list(m.filters), _set_filters),
-    "logging": Setting("logging", _get_logging, _set_logging),
-    "logging.disable": Setting(
+    "log levels": _logger_fields(_loggers, level=logging.NOTSET, propagate=True, disabled=False),
+    "log handlers": _logger_fields(_loggers_outside_torch, handlers=[], filters=[]),
+    "the level that logging ignores": Setting(
         "logging", lambda m: m.root.manager.disable, lambda m, level: m.disable(level)
     ),
     "the decimal context": Setting(
@@ -203,6 +209,34 @@ LATE: dict[str, Setting] = {
     "Accelerate's state": Setting("accelerate.state", _get_accelerate, _set_accelerate),
     "display formats": Setting("IPython", _get_formats, _set_formats),
 }
+
+
+class _Freezer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        code = isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType))
+        if is_users(value) or not (code or home(value) in _PLAIN_VALUES):
+            raise pickle.PicklingError
+        return NotImplemented
+
+
+def freeze(value: Any) -> bytes | list[Any]:
+    """Most settings hold no object with an identity, and cross far faster as one string."""
+    data = io.BytesIO()
+    freezer = _Freezer(data)
+    freezer.fast = True  # with no memo, equal values give equal bytes
+    try:
+        freezer.dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return [value]
+    return data.getvalue()
+
+
+def thaw(frozen: bytes | list[Any]) -> Any:
+    return pickle.loads(frozen) if isinstance(frozen, bytes) else frozen[0]
+
+
+def frozen(table: dict[str, Setting]) -> dict[str, Any]:
+    return {name: freeze(value) for name, value in capture(table).items()}
 
 
 def capture(table: dict[str, Setting]) -> dict[str, Any]:

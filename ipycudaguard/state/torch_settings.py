@@ -166,7 +166,7 @@ ROWS: dict[str, Row] = {
         _current_device, lambda torch, index: torch.cuda.set_device(index)
     ),
     "grad mode": (lambda torch: torch.is_grad_enabled(), lambda t, v: t._C._set_grad_enabled(v)),
-    "autocast": (_get_autocast, _set_autocast),
+    "autocast mode": (_get_autocast, _set_autocast),
     "anomaly mode": (
         lambda torch: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda torch, mode: torch.set_anomaly_enabled(*mode),

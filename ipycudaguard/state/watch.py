@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
+import itertools
 import marshal
 import operator
 import sys
@@ -49,6 +51,17 @@ _BOOKKEEPING = frozenset(
 )
 
 
+def _version_counter(mapping: dict[Any, Any]) -> ctypes.c_uint64:
+    """The field of PEP 509. Reading it spares a look at each of some 300,000 values."""
+    return ctypes.c_uint64.from_address(id(mapping) + object.__basicsize__ + _SIZE_FIELD)
+
+
+_SIZE_FIELD = ctypes.sizeof(ctypes.c_ssize_t)
+_IMMUTABLE_TYPE = 1 << 8
+_VALUE = operator.attrgetter("value")
+_DICTS_HAVE_VERSIONS = sys.version_info < (3, 14)
+
+
 def fingerprint(value: Any, depth: int = 0) -> Fingerprint:
     """What must be equal in two processes for a name to mean the same in both."""
     cls = type(value)
@@ -87,10 +100,11 @@ class Snapshot:
     """One module's globals and its classes' attributes, as they were."""
 
     def __init__(self, name: str, module: types.ModuleType) -> None:
-        self.module, members = module, module_dict(module)
+        self.module, self.own, members = module, is_own(name), module_dict(module)
         self.live: dict[Path, dict[str, Any]] = {(name,): members}
         for key, value in list(members.items()):
-            if is_a(value, type) and home(value) == name and value.__name__ == key:
+            patchable = is_a(value, type) and not value.__flags__ & _IMMUTABLE_TYPE
+            if patchable and home(value) == name and value.__name__ == key:
                 self.live[name, key] = gc.get_referents(vars(value))[0]
         self.saved = {path: members.copy() for path, members in self.live.items()}
         self._values = gc.get_referents(*self.live.values())
@@ -153,6 +167,18 @@ class Watch:
     def __init__(self) -> None:
         self.snapshots: dict[str, Snapshot] = {}
         self.index: dict[int, Path] = {}
+        # The reducer for each of the libraries' classes, by id, since choosing one is slow.
+        self.reducers: dict[int, Any] = {}
+        # The libraries' modules in the order in which their snapshots were last taken.
+        self.taken: dict[str, int] = {}
+        self.clock = 0
+        self._suspects: dict[str, None] = {}
+        self._own: dict[str, None] = {}
+        # For each watched dict: its module, its version counter, and the count when last read.
+        self._owners: list[str] = []
+        self._counters: list[ctypes.c_uint64] = []
+        self._versions: list[int] = []
+        self._watched: dict[int, dict[str, Any]] = {}
         self._listed: list[Any] = []
         self._modules: dict[str, types.ModuleType] = {}
 
@@ -160,21 +186,42 @@ class Watch:
         listed = list(sys.modules.values())
         if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
             self._listed, self._modules = listed, loaded_modules()
+            self._suspects.update(
+                (name, None)
+                for name, module in self._modules.items()
+                if name not in self.snapshots or self.snapshots[name].module is not module
+            )
         return self._modules
 
     def stale(self) -> list[str]:
         """The modules that are new, or have changed since their snapshot."""
-        return [
-            name
-            for name, module in self.modules().items()
-            if not (held := self.snapshots.get(name))
-            or held.module is not module
-            or not held.is_current()
-        ]
+        modules = self.modules()
+        self._suspects.update(self._own)
+        if _DICTS_HAVE_VERSIONS:
+            before, self._versions = self._versions, list(map(_VALUE, self._counters))
+            moved = map(operator.ne, before, self._versions)
+            self._suspects.update(dict.fromkeys(itertools.compress(self._owners, moved)))
+        else:
+            self._suspects = dict.fromkeys(modules)
+        self._suspects = {
+            name: None
+            for name in self._suspects
+            if name in modules
+            and not (
+                (held := self.snapshots.get(name))
+                and held.module is modules[name]
+                and held.is_current()
+            )
+        }
+        return list(self._suspects)
 
     def retake(self, names: list[str]) -> None:
         for name in names:
             self.snapshots[name] = snapshot = Snapshot(name, self._modules[name])
+            if snapshot.own:
+                self._own[name] = None
+            else:
+                self._follow(name, snapshot)
             self.index[id(snapshot.live[name,])] = (name, "__dict__")
             for path, value in snapshot.slots():
                 cls = type(value)
@@ -182,6 +229,21 @@ class Watch:
                     known = self.index.get(id(value))
                     if known is None or known[0] == name or peek(known) is not value:
                         self.index[id(value)] = path
+
+    def taken_since(self, clock: int) -> list[str]:
+        recent = itertools.takewhile(lambda item: item[1] > clock, reversed(self.taken.items()))
+        return [name for name, _ in recent if name in self._modules][::-1]
+
+    def _follow(self, name: str, snapshot: Snapshot) -> None:
+        self.clock += 1
+        self.taken.pop(name, None)
+        self.taken[name] = self.clock
+        for members in snapshot.live.values():
+            if id(members) not in self._watched:
+                self._watched[id(members)] = members  # or the counter could be freed memory
+                self._owners.append(name)
+                self._counters.append(_version_counter(members))
+                self._versions.append(self._counters[-1].value)
 
     def holders(self, value: object) -> tuple[Path, ...]:
         """Where an import puts the object. What a function assigns later, it may not have here."""
@@ -193,8 +255,8 @@ class Watch:
 
     def release_own(self) -> None:
         """Let go of the user's modules, whose globals may be large and may be deleted."""
-        for name in list(filter(is_own, self.snapshots)):
-            del self.snapshots[name]
+        for name in self._own:
+            self.snapshots.pop(name, None)
 
 
 def peek(path: Path) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ipycudaguard.report import Report
 from ipycudaguard.state.decode import Parcel
+from ipycudaguard.state.settings import thaw
 from ipycudaguard.state.watch import MISSING, Path
 
 # A first run, or one of the replays.
@@ -40,7 +41,7 @@ class Bindings:
         return {path: MISSING if at is None else values[at] for path, at in self.slots.items()}
 
     def setting_values(self, values: list[Any]) -> dict[str, Any]:
-        return {name: values[at] for name, at in self.settings.items()}
+        return {name: thaw(values[at]) for name, at in self.settings.items()}
 
 
 @dataclass
@@ -53,8 +54,6 @@ class Job:
     parcel: Parcel = field(default_factory=Parcel)
     bindings: Bindings = field(default_factory=Bindings)
     differing: set[Path] = field(default_factory=set)
-    # Whether the kernel still needs the snapshot after the worker has read it.
-    keep_snapshot: bool = False
     stop_before: int | None = None
     # Whether the cells start from an empty namespace, as the kernel's history did.
     from_nothing: bool = False

@@ -96,9 +96,7 @@ class Run:
             copies.makers["torch.storage"] = lambda size, device: make(size, device="cpu")
             job.bindings.settings.pop("the current CUDA device", None)
         copies.atlas.differing = job.differing
-        copies.outbound.consume = not job.keep_snapshot
         values, built = copies.unpack(job.parcel, copies.outbound)
-        copies.outbound.consume = False
         job.parcel.records.clear()
         copies.bound.update(self._stock)
         copies.bind({name: values[at] for name, at in job.bindings.variables.items()})
@@ -109,7 +107,7 @@ class Run:
         copies.bind(
             {name: Lost("a variable that is only deleted") for name in job.bindings.deleted}
         )
-        self._settings = self._digest(settings.capture(settings.LATE))
+        self._settings = self._digest(settings.frozen(settings.LATE))
         self._early, self._modules = settings.capture(settings.EARLY), set(sys.modules)
 
     def _digest(self, values: dict[str, Any]) -> dict[str, int]:
@@ -187,7 +185,7 @@ class Run:
         for path, inside in assigned:
             if inside:
                 add(".".join(path), patches.read(path))
-        late = settings.capture(settings.LATE)
+        late = settings.frozen(settings.LATE)
         for name, digest in self._digest(late).items():
             if digest != self._settings.get(name):
                 bindings.settings[name] = add(name, late[name])

@@ -14,6 +14,7 @@ from ipywidgets import Widget
 
 from ipycudaguard.diagnose.crash import record_crashes
 from ipycudaguard.process.channel import Channel, Disconnected
+from ipycudaguard.process.template import import_quietly
 from ipycudaguard.state import settings
 from ipycudaguard.state.atlas import Atlas, specials
 from ipycudaguard.state.memory import Arena
@@ -40,6 +41,7 @@ class Server:
     def __init__(self, link: Link, outbound: Arena, inbound: Arena) -> None:
         self.link, self.outbound, self.inbound = link, outbound, inbound
         self.last: Run | None = None
+        outbound.request = lambda index: link.call("advance", index)
 
     def compare(self, early: dict[str, Any], *modules: Any) -> Any:
         settings.apply(settings.EARLY, early)
@@ -47,7 +49,8 @@ class Server:
 
     def warm(self, modules: list[str], cuda: bool) -> None:
         """Get ready while the user reads the last report."""
-        _mirror.compare(dict.fromkeys(modules, 0), {})
+        import_quietly(modules)
+        _mirror.refresh()
         if cuda:
             with contextlib.suppress(RuntimeError):  # the next cell will meet it, and say so
                 torch.cuda.synchronize()

@@ -155,7 +155,8 @@ class WorkerShell(InteractiveShell):
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
         if magic_name == "cudaguard":
             raise UsageError("`%cudaguard` cannot run inside a guarded cell. Give it its own cell.")
-        if magic_name in _KERNEL_MAGICS or not self.find_line_magic(magic_name):
+        foreign = magic_name in _KERNEL_MAGICS or not self.find_line_magic(magic_name)
+        if foreign and hasattr(self, "link"):  # IPython 8 runs %colors as it starts
             return self.link.call("magic", magic_name, self.var_expand(line, _stack_depth))
         return super().run_line_magic(magic_name, line, _stack_depth + 1)
 

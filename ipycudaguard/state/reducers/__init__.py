@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ipycudaguard.state.kinds import Description
+from ipycudaguard.state.provenance import is_users
 from ipycudaguard.state.reducers import code, containers, objects, residents, system
 from ipycudaguard.state.reducers.registry import (
     ANCHORED,
@@ -40,7 +41,10 @@ def describe(value: object, walk: Walk) -> Description:
         return Description(NAMED, (type(value).__name__, *name))
     cls = type(value)
     if id(cls) not in walk.replica.reducers:
-        walk.replica.reducers[id(cls)] = cls, _choose(cls)
+        lasting = walk.atlas.watch.reducers
+        walk.replica.reducers[id(cls)] = entry = lasting.get(id(cls)) or (cls, _choose(cls))
+        if id(cls) not in lasting and not is_users(cls) and walk.atlas.name(cls):
+            lasting[id(cls)] = entry
     return walk.replica.reducers[id(cls)][1](value, walk)
 
 
@@ -52,4 +56,5 @@ def _choose(cls: type) -> Reducer:
         return residents.stay
     if names[0] in containers.EXACT:
         return containers.EXACT[names[0]]
-    return next((REDUCERS[name] for name in names if name in REDUCERS), objects.reducer_for(cls))
+    registered = (REDUCERS[name] for name in names if name in REDUCERS)
+    return next(registered, None) or objects.reducer_for(cls)

@@ -211,13 +211,13 @@ def reducer_for(cls: type) -> Reducer:
     where = layout(cls)
     hooked = [base for base in cls.__mro__[:-1] if any(name in vars(base) for name in _HOOKS)]
     own_hooks = all(map(is_users, hooked))
-    registered = cls in copyreg.dispatch_table
 
     def reduce(value: object, walk: Walk) -> Description:
         attributes, _, held = where.read(value)
         parts = [*dict.values(attributes or {}), *held]
         # The user's hooks are for checkpoints, and drop what a live object needs. They serve
         # only where the object could not move without them.
+        registered = cls in copyreg.dispatch_table
         if registered or not own_hooks or (hooked and not all(map(walk.can_move, parts))):
             try:
                 return by_hooks(value, walk)
