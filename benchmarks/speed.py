@@ -21,6 +21,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import autoload
+
 import driver
 import gpu
 
@@ -115,7 +116,8 @@ def kishu(device: str) -> float:
         book.ok("""
             import nbformat, os
             nbformat.write(nbformat.v4.new_notebook(), "book.ipynb")
-            os.environ |= {"TEST_NOTEBOOK_PATH": os.path.abspath("book.ipynb"), "KISHU_PATH_ROOT": os.getcwd()}
+            os.environ["TEST_NOTEBOOK_PATH"] = os.path.abspath("book.ipynb")
+            os.environ["KISHU_PATH_ROOT"] = os.getcwd()
         """)
         book.ok("from kishu import init_kishu\ninit_kishu('book.ipynb')")
         book.ok(TENSORS.format(count=GIB // 64))

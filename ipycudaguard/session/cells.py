@@ -12,7 +12,6 @@ from IPython.core.displayhook import DisplayHook
 from ipycudaguard.session.history import Source
 from ipycudaguard.worker.messages import Cell
 
-
 HEADER = "# %%cudaguard"
 
 

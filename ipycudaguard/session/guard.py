@@ -120,7 +120,7 @@ class Session:
             return self.fail(outcome.report, failure)
         self.say(
             [
-                f"The output had {a.count} × `{a.condition}` failed in {a.file}, though no launch failed."
+                f"No launch failed, but the output said {a.count}× that `{a.condition}` did."
                 for a in attempt.attendant.log.asserts
             ]
         )

@@ -23,7 +23,7 @@ LEND = "`%%cudaguard --lend` frees the kernel's copy on the GPU while the worker
 def size(count: float) -> str:
     power = min((len(str(int(count))) - 1) // 3, 4)
     count, unit = count / 1000**power, ("B", "kB", "MB", "GB", "TB")[power]
-    return f"{count:.{int(0 < power and count < 100)}f} {unit}"
+    return f"{count:.{int(power > 0 and count < 100)}f} {unit}"
 
 
 def largest(sizes: Counter[str], most: int = 4) -> str:

@@ -68,6 +68,8 @@ class Atlas:
         return self._labels.get(id(value))
 
     def name(self, value: Any) -> Path | None:
+        if type(value) in (dict, list, tuple) and id(value) not in self.watch.index:
+            return None
         for path in self._candidates(value):
             if path[0] != "__main__" and peek(path) is value:
                 if is_own(path[0]):

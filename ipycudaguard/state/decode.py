@@ -112,6 +112,11 @@ class Delivery:
         objects, table = self._objects, self.replica.table
         name, args, content = self.parcel.records[index]
         table.parents.setdefault(index, parent)
+        if name in ("dict", "list") and content and not any(tuple in map(type, c) for c in content):
+            table.put(index, dict(zip(*content, strict=True)) if name == "dict" else content[0][:])
+            self.replica.crossed(index, KINDS[name])
+            self.built.append(index)
+            return  # it holds only atoms, as most objects in a large graph do
         yield from ((index, child) for child in references(args) if child not in objects)
         if index in objects:  # a cycle through a mutable argument has led back here
             return

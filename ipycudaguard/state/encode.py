@@ -45,7 +45,7 @@ class Walk:
         self._queue.append((index, self.table.objects[index]))
 
     def encode(self, values: Sequence[Any]) -> list[Any]:
-        if len(values) > 32 and ATOMS.issuperset(map(type, values)):
+        if type(values) is Inline and ATOMS.issuperset(map(type, values)):
             return list(values)
         encoded: list[Any] = []
         for value in values:

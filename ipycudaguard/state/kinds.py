@@ -77,6 +77,13 @@ def pairs(mapping: Any) -> tuple[Inline, Inline]:
     return Inline(mapping.keys()), Inline(mapping.values())
 
 
+def is_flat(value: Any) -> bool:
+    """Whether this is a list or a dict of atoms, the bulk of any large graph."""
+    if type(value) is dict:
+        return ATOMS.issuperset(map(type, value.values())) and ATOMS.issuperset(map(type, value))
+    return type(value) is list and ATOMS.issuperset(map(type, value))
+
+
 def is_a(value: object, cls: Any) -> bool:
     """`isinstance` that never runs the value's own `__class__`, which proxies override."""
     return issubclass(type(value), cls)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import marshal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import xxhash
 
 from ipycudaguard.state import memory
 from ipycudaguard.state.atlas import Atlas
 from ipycudaguard.state.decode import Delivery, Parcel
 from ipycudaguard.state.encode import Probe, Walk
-from ipycudaguard.state.kinds import Description, Kind, Unmovable
+from ipycudaguard.state.kinds import Description, Kind, Unmovable, is_flat
 from ipycudaguard.state.lost import LOST, Lost
 from ipycudaguard.state.memory import Arena
 from ipycudaguard.state.reducers import ANCHORED, SPECIAL, Reducer
@@ -181,7 +184,10 @@ class Replica:
         return index in self.owners and memory.digest(self.memory(index)) != self.digests[index]
 
     def _sign(self, probe: Probe, index: int, before: Signature | None) -> Signature | None:
-        kind, args, content = probe.describe(self.table.objects[index])
+        value = self.table.objects[index]
+        if is_flat(value) and id(value) not in self.atlas.carried:
+            return Signature(0, xxhash.xxh3_128_intdigest(marshal.dumps(value, 2)), False)
+        kind, args, content = probe.describe(value)
         if kind.by_reference:
             return before
         shallow = before is not None and not before.has_strangers

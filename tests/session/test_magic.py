@@ -8,7 +8,8 @@ import pytest
 
 import driver
 
-TABLE = "import torch\ntable = torch.nn.Embedding(4, 2).to(device)\nids = torch.tensor([1, 7]).to(device)"
+TABLE = """import torch
+table, ids = torch.nn.Embedding(4, 2).to(device), torch.tensor([1, 7]).to(device)"""
 PID = "print(__import__('os').getpid())"
 
 

@@ -15,7 +15,7 @@ CELLS = [
     "import numpy as np, torch\nfrom dataclasses import dataclass\nprint('loading')",
     "table = torch.nn.Embedding(10, 2).to(device)\nmixed = {'note': 'x', 'weights': table.weight}",
     "@dataclass\nclass Run:\n    losses: list\nrun = Run([0.5]); losses = run.losses",
-    "host = torch.arange(6.0); view = host[2:]; array = host.numpy(); numbers = (n for n in range(3))",
+    "host = torch.arange(6.0); view = host[2:]; array = host.numpy(); numbers = (n for n in [1])",
     "open('touched', 'a').write('x');",
     "1 / 0",
     "batches = iter([torch.tensor([1, 2]), torch.tensor([3, 10]), torch.tensor([4, 5])])",

@@ -89,7 +89,7 @@ def verdict(book):
 
 
 def footprint(book):
-    """Processes and descriptors, once the next worker has settled, and the bytes in shared files."""
+    """Processes, descriptors and the bytes in shared files, once the next worker has settled."""
     book.ok("%%cudaguard\npass")
     kernel = psutil.Process(book.pid)
     links = [Path(f"/proc/{book.pid}/fd", name) for name in os.listdir(f"/proc/{book.pid}/fd")]
@@ -195,7 +195,7 @@ def test_a_list_100_000_deep_travels(book):
         tail = last(head)
     """)
     book.ok(
-        "%%cudaguard\nlast(head).seen = True\nnested = ()\nfor _ in range(100_000): nested = (nested,)"
+        "%%cudaguard\nlast(head).seen, nested = True, ()\nfor _ in range(100_000): nested = nested,"
     )
     book.ok("depth = 0\nwhile nested: depth += 1; (nested,) = nested")
     assert book.value("tail.seen, depth") == (True, 100_000)

@@ -8,8 +8,9 @@ class Box: pass
 class Slotted: __slots__ = ("a", "b")
 
 def grow(chance, nodes):
-    pick = lambda: chance.choice(nodes) if nodes and chance.random() < 0.8 else chance.choice([0, -0.0, True, "s", None])
-    arrays = [n for n in nodes if isinstance(n, (torch.Tensor, np.ndarray)) and n.ndim and len(n) > 1]
+    atoms = [0, -0.0, True, "s", None]
+    pick = lambda: chance.choice(nodes if nodes and chance.random() < 0.8 else atoms)
+    arrays = [n for n in nodes if isinstance(n, (torch.Tensor, np.ndarray)) and len(n) > 1]
     makers = [
         lambda: [pick(), pick()], lambda: (pick(), pick()), lambda: {"k": pick()}, Box, Slotted,
         lambda: collections.OrderedDict(k=pick()), lambda: collections.deque([pick()], 3),
@@ -18,9 +19,9 @@ def grow(chance, nodes):
     ]
     if arrays:
         of = chance.choice(arrays)
-        on_host = torch.is_tensor(of) and of.is_cpu
-        makers += [lambda: of[1:], lambda: of[::2], lambda: of.swapaxes(0, -1), lambda: of[0][None] if of.ndim > 1 else of[:1]]
-        makers += [of.numpy if on_host else (lambda: of[:]) if torch.is_tensor(of) else (lambda: torch.from_numpy(of))] * 2
+        makers += [lambda: of[1:], lambda: of[::2], lambda: of.swapaxes(0, 1), lambda: of[:, :2]]
+        if not torch.is_tensor(of): makers += [lambda: torch.from_numpy(of)] * 2
+        elif of.is_cpu: makers += [of.numpy] * 2
     nodes.append(chance.choice(makers)())
     return pick
 

@@ -22,7 +22,8 @@ arguments = transformers.TrainingArguments(
     folder.name, max_steps=4, per_device_train_batch_size=4, report_to=[], disable_tqdm=True,
     save_steps=2, use_cpu=device == "cpu", optim="adamw_torch", dataloader_pin_memory=False,
 )
-trainer = transformers.Trainer(model, arguments, train_dataset=[dict(input_ids=i, labels=i) for i in ids])
+rows = [dict(input_ids=row, labels=row) for row in ids]
+trainer = transformers.Trainer(model, arguments, train_dataset=rows)
 trainer.remove_callback(transformers.PrinterCallback)
 """
 LIGHTNING = """
@@ -30,7 +31,7 @@ import lightning
 class Net(lightning.LightningModule):
     def __init__(self, width):
         super().__init__(); self.save_hyperparameters()
-        self.net = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Dropout(), torch.nn.Linear(width, 1))
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Dropout())
     def training_step(self, batch):
         loss = self.net(batch).pow(2).mean(); self.log("loss", loss); return loss
     def configure_optimizers(self): return torch.optim.Adam(self.parameters(), lr=0.01)
@@ -45,7 +46,10 @@ import peft
 model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True))
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.1)
 """
-LORA_STEP = "model(ids.to(device), labels=ids.to(device)).loss.backward(); optimizer.step(); optimizer.zero_grad()"
+LORA_STEP = """
+model(ids.to(device), labels=ids.to(device)).loss.backward()
+optimizer.step(); optimizer.zero_grad()
+"""
 DATASET = """
 import datasets
 datasets.disable_progress_bars()

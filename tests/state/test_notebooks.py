@@ -33,16 +33,16 @@ def test_a_module_edited_under_autoreload(running, tmp_path):
             {"def extra(): return 'new'" if number > 1 else ""}
             {"#" * number}
         """
-        return f"path.write_text({textwrap.dedent(source)!r}); os.utime(path, (0, time.time() + {number}))"
+        touch = f"os.utime(path, (0, time.time() + {number}))"
+        return f"path.write_text({textwrap.dedent(source)!r}); {touch}"
 
-    use = "print(net.forward(), scale(5), edited.SEEN, type(net) is edited.Net, hasattr(edited, 'extra'))"
+    use = "print(net.forward(), scale(5), edited.SEEN, type(net) is edited.Net, dir(edited))"
     shown = []
     for name, magic in (("plain", ""), ("", "%%cudaguard\n")):
         book = running.get("cpu", name)
         book.ok("import os, pathlib, time\npath = pathlib.Path('edited.py')\n" + version(1))
-        book.ok(
-            "%load_ext autoreload\n%autoreload 2\nimport edited\nfrom edited import scale\nnet = edited.Net()"
-        )
+        book.ok("%load_ext autoreload\n%autoreload 2")
+        book.ok("import edited\nfrom edited import scale\nnet = edited.Net()")
         outputs = [book.ok(magic + use).stdout]
         for edit in (version(2), version(3), "%autoreload 0\npath.write_text('def broken(')"):
             book.ok(edit)

@@ -1,0 +1,53 @@
+"""The notebooks that ship with the project do what their text says."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import driver
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+
+def execute(book, name):
+    outcomes = []
+    for cell in nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells:
+        if cell.cell_type == "code":
+            tags = cell.metadata.get("tags", [])
+            if "after-restart" in tags:
+                book.restart()
+            outcomes.append(outcome := book.run(cell.source))
+            assert (outcome.status == "error") == ("raises-exception" in tags), outcome.traceback
+    return outcomes
+
+
+def test_the_tour(running, device):
+    _, guarded, unchecked, _, mended, _ = execute(running.get(device), "tour")
+    assert guarded.report["module"] == "model.transformer.wte"
+    assert guarded.report["offender"]["seen"][1] == 50257
+    assert unchecked.error.startswith(("GuardError", "IndexError"))
+    assert mended.result.endswith("50258])")
+
+
+def test_the_wrong_line(gpu_book):
+    assert execute(gpu_book, "wrong-line")[-1].report["line"] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "origin"), [("text-too-long", "arange"), ("nan-traced-home", "log")]
+)
+def test_a_trace_leads_home(gpu_book, name, origin):
+    assert origin in execute(gpu_book, name)[-1].report["trace"][0]["op"]
+
+
+def test_the_native_crash(gpu_book):
+    _, crashed, after = execute(gpu_book, "native-crash")
+    assert (crashed.report["signal"], after.result) == ("SIGSEGV", "['hours of work']")
+
+
+def test_the_dead_context():
+    with driver.kernel("cuda") as book:
+        outcomes = execute(book, "dead-context")
+    assert outcomes[2].report["offender"]["seen"] == [3, 10]
+    assert outcomes[-1].result == "[0.9, 0.6, 0.4]"
