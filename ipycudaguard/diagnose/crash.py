@@ -120,7 +120,11 @@ def _bad_free(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
 
 
 def _compiled(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
-    if "compiled kernel" not in report.headline:
+    # When two threads throw at once, the process can abort before either has said why.
+    in_inductor = any("/_inductor/" in frame.file for frame in report.stack)
+    if "compiled kernel" not in report.headline and not (
+        in_inductor and report.signal == "SIGABRT"
+    ):
         return None
     cause = "Checks cannot see into a compiled kernel. Run eagerly, they name the value."
     return Hint("compiled", cause, "%cudaguard replay --cpu")

@@ -121,6 +121,11 @@ class Delivery:
         if index in objects:  # a cycle through a mutable argument has led back here
             return
         kind = self._kind(index)
+        failures = self.replica.failures
+        broken = [failures[child] for child in references(args) if child in failures]
+        if broken and name != "tuple":  # a stand-in cannot serve as a class or a constructor
+            self._give_up(index, LookupError(f"it is made from one that failed: {broken[0]}"))
+            return
         make = self.replica.makers.get(name, kind.make)
         try:
             yield from self._with_globals(lambda: table.put(index, make(*self._decode(args))))

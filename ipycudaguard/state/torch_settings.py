@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -93,7 +95,15 @@ def _legacy(getter: Callable[[], Any]) -> Any:
         return None
 
 
+@functools.cache
+def _spend_warning(torch: Any) -> None:
+    """torch 2.9 warns at the first use of the older flags, and that use is not the user's."""
+    with warnings.catch_warnings(action="ignore"):
+        _legacy(torch.get_float32_matmul_precision)
+
+
 def _get_precision(torch: Any) -> list[Any]:
+    _spend_warning(torch)
     legacy = (torch.get_float32_matmul_precision, torch._C._get_cudnn_allow_tf32)
     newer = [torch._C._get_fp32_precision_getter(*where) for where in _PRECISIONS]
     return [*map(_legacy, legacy), *newer]

@@ -17,7 +17,7 @@ from ipycudaguard.state.kinds import Inline, is_a
 from ipycudaguard.state.memory import Arena
 from ipycudaguard.state.replica import Replica
 from ipycudaguard.state.watch import MISSING, Path
-from ipycudaguard.worker.link import Link
+from ipycudaguard.worker.link import KernelOutOfReach, Link
 from ipycudaguard.worker.proxy import SPECIAL_METHODS, Proxy, proxy_class
 
 
@@ -29,6 +29,7 @@ class Copies(Replica):
         # Each variable as the kernel has it.
         self.bound: dict[str, Any] = {}
         self.patch: Callable[[dict[Path, Any]], object] = lambda slots: None
+        self._unpacking = False
         self.makers[PROXY.name] = self._proxy
         # What the kernel's objects can reach too, so that it must agree around every call.
         self._shared: set[int] = set()
@@ -45,6 +46,13 @@ class Copies(Replica):
             )
         )
         return self._proxy(index, "Proxy", [], list(SPECIAL_METHODS))
+
+    def unpack(self, parcel: Parcel, arena: Arena) -> tuple[list[Any], list[int]]:
+        self._unpacking = True
+        try:
+            return super().unpack(parcel, arena)
+        finally:
+            self._unpacking = False
 
     def receive(self, parcel: Parcel) -> list[Any]:
         values, touched = self.unpack(parcel, self.outbound)
@@ -73,6 +81,8 @@ class Copies(Replica):
     ) -> Any:
         """Do something to an object in the kernel, or with no index, call `args[0]` there."""
         with self.link.turn():
+            if self._unpacking:  # a call would number new objects that the parcel has numbered
+                raise KernelOutOfReach("it needs an object that stays in the kernel")
             start, call = self.inbound.end, Call(self)
             own = call.pack([("", Inline((Inline(args), kwargs)))], self.inbound)
             if call.shared or index not in self._explored:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import importlib.util
 import sys
@@ -122,6 +123,7 @@ def _load_own(name: str, path: str) -> None:
     spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec) if spec else types.ModuleType(name)
     sys.modules[name], module.__file__ = module, path
+    vars(module)["__builtins__"] = vars(builtins)
     with contextlib.suppress(Exception, SystemExit):
         assert spec and spec.loader
         spec.loader.exec_module(module)

@@ -14,7 +14,7 @@ import driver
 # A Trap springs in the phase that it is armed for. It is reached after `weights`, so that the
 # move is half done by then.
 SETUP = """
-import ctypes, os, resource, signal, sys, time, torch
+import ctypes, os, random, resource, signal, sys, time, torch
 KERNEL = os.getpid()
 def fault(name):
     ids = torch.tensor([9], device=device) if name in ("assert", "address") else None
@@ -35,7 +35,7 @@ def fault(name):
         ctypes.CDLL(None).sleep(600)
 def spring(armed, phase):
     if armed and armed[0] == phase: fault(armed[1])
-class Trap(ctypes.c_int):  # native, so that only its hook can move it
+class Trap(random.Random):  # native, so that only its hook can move it
     def __init__(self, armed): self.armed = armed
     def __reduce_ex__(self, protocol): return reduce(self)
 def rebuild(armed):
