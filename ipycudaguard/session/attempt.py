@@ -238,6 +238,10 @@ class Attempt:
                 outcome.parcel = None
                 outcome.problem = "the kernel's tensors no longer fit the GPU"
         worker.outbound.clear()
+        if self.pool.hand is not hand:  # a traceback may hold the ended worker for long
+            worker.outbound.close()
+            if not outcome.parcel:
+                worker.inbound.close()
         worker.channel.server = None
         attendant.interrupt_worker, attendant.on_next_cell = lambda: None, lambda position: False
         worker.on_output, worker.on_tick = lambda stream, text: None, lambda: None

@@ -84,7 +84,7 @@ class Arena:
 
     def __init__(self, fd: int, end: int = 0) -> None:
         self.fd, self.end = fd, end
-        weakref.finalize(self, os.close, fd)
+        self.close = weakref.finalize(self, os.close, fd)
         self.on_progress: Callable[[int], None] = lambda size: None
         # Asks the other process to advance the stream of the object with this index.
         self.request: Callable[[int], int | None] = lambda index: None
