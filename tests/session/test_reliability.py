@@ -1,5 +1,6 @@
 """Faults by phase. After each, the variables are wholly old or wholly new, and nothing leaks."""
 
+import contextlib
 import os
 import signal
 import stat
@@ -91,10 +92,14 @@ def verdict(book):
 def footprint(book):
     """Processes, descriptors and the bytes in shared files, once the next worker has settled."""
     book.ok("%%cudaguard\npass")
-    kernel = psutil.Process(book.pid)
-    links = [Path(f"/proc/{book.pid}/fd", name) for name in os.listdir(f"/proc/{book.pid}/fd")]
-    shared = [link for link in links if link.exists() and "memfd:ipycudaguard" in os.readlink(link)]
-    return len(book.family()), kernel.num_fds(), sum(link.stat().st_size for link in shared)
+    targets = {}
+    for link in Path(f"/proc/{book.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets[link] = os.readlink(link)
+    # IPython's history thread opens and closes files at times of its own.
+    held = [target for target in targets.values() if not target.startswith(str(book.home))]
+    shared = [link for link, target in targets.items() if "memfd:ipycudaguard" in target]
+    return len(book.family()), len(held), sum(link.stat().st_size for link in shared)
 
 
 @pytest.fixture(scope="module")
