@@ -56,7 +56,12 @@ class Tool:
 
     def annotate(self, report: Report, log_text: str) -> bool:
         """Put the first relevant finding on the report, and say whether there was one."""
-        findings = [block for block in _blocks(log_text) if _FINDING.match(block[0])]
+        # No blank line parts a finding from the warnings before it.
+        trimmed = (
+            list(itertools.dropwhile(lambda line: not _FINDING.match(line), block))
+            for block in _blocks(log_text)
+        )
+        findings = list(filter(None, trimmed))
         relevant = [block for block in findings if not _is_noise(block)]
         relevant.sort(key=lambda block: block[0].startswith(_CONSEQUENCE))
         for hint in report.hints:

@@ -207,7 +207,9 @@ class Session:
 
     def discard(self, why: str) -> None:
         if self.shelved:
+            arena = self.shelved[0].arena
             self.shelved[0].release()
+            arena.close()  # its worker has ended, and a traceback may still hold it
         self.shelved, self.why_no_work = None, why
         self.notify()
 

@@ -76,3 +76,15 @@ def test_the_tool_fits_the_failure_and_says_how_to_install_it(monkeypatch, tmp_p
     assert choose(Report("crash", "", asserts=[Assert("", "", "", 1)])) is COMPUTE_SANITIZER
     monkeypatch.setenv("PATH", str(tmp_path))
     assert not VALGRIND.available and "apt install valgrind" in VALGRIND.missing
+
+
+def test_a_finding_right_after_a_warning_is_found():
+    log = """\
+==7== Warning: set address range perms: large range [0x9a05000, 0x2fa89000) (noaccess)
+==7== Invalid free() / delete / delete[] / realloc()
+==7==    at 0x484417B: free (in /usr/libexec/valgrind/vgpreload_memcheck-amd64-linux.so)
+==7==    by 0x8C5BF79: release (in /opt/libmine.so)
+"""
+    report = Report("crash", "It aborted")
+    assert VALGRIND.annotate(report, log)
+    assert report.headline.startswith("valgrind: Invalid free()")
