@@ -92,6 +92,10 @@ def verdict(book):
 def footprint(book):
     """Processes, descriptors and the bytes in shared files, once the next worker has settled."""
     book.ok("%%cudaguard\npass")
+    # A template that has handed over to its child is a zombie until the keeper's next round.
+    deadline = time.monotonic() + 5
+    while len(book.family()) > 3 and time.monotonic() < deadline:
+        time.sleep(0.05)
     targets = {}
     for link in Path(f"/proc/{book.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
