@@ -100,8 +100,9 @@ def footprint(book):
     for link in Path(f"/proc/{book.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             targets[link] = os.readlink(link)
-    # IPython's history thread opens and closes files at times of its own.
-    held = [target for target in targets.values() if not target.startswith(str(book.home))]
+    # IPython's history files and the kernel's event descriptors come and go at times of their own.
+    # The guard opens neither kind: it has pipes, sockets, memfds and unnamed files.
+    held = [t for t in targets.values() if not t.startswith((str(book.home), "anon_inode"))]
     shared = [link for link, target in targets.items() if "memfd:ipycudaguard" in target]
     return len(book.family()), len(held), sum(link.stat().st_size for link in shared)
 
