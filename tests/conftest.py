@@ -3,6 +3,7 @@
 import pytest
 
 import driver
+import gpu
 
 
 @pytest.fixture(scope="module")
@@ -26,3 +27,9 @@ def book(running):
 def gpu_book(running):
     """An emptied kernel whose `device` is a GPU, real or simulated."""
     return running.get("cuda")
+
+
+@pytest.fixture
+def best_book(running):
+    """`gpu_book` where there can be one, else `book`."""
+    return running.get(gpu.best())

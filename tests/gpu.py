@@ -20,14 +20,30 @@ def real():
     return bool(shutil.which("nvidia-smi")) and not subprocess.call([sys.executable, "-c", probe])
 
 
+def _no_simulator():
+    """Why the simulated GPU cannot run here, if it cannot."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        return "the simulated GPU needs Linux and a C compiler"
+    if not any("cu13" in need for need in importlib.metadata.requires("torch")):
+        return "the simulated GPU needs PyTorch's CUDA 13 build"
+    return None
+
+
+def best(simulated_only=False):
+    """The device for a test that is worth most on a GPU, and still worth running without one."""
+    return "cuda" if (real() and not simulated_only) or not _no_simulator() else "cpu"
+
+
+def require(simulated_only=False):
+    if best(simulated_only) == "cpu":
+        pytest.skip(_no_simulator())
+
+
 def launcher(device="cuda", simulated_only=False):
     """The command that starts a Python in which `device` works. Skips where there is none."""
     if device == "cpu" or (real() and not simulated_only):
         return [sys.executable]
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("no GPU, and the simulated one needs Linux and a C compiler")
-    if not any("cu13" in need for need in importlib.metadata.requires("torch")):
-        pytest.skip("no GPU, and the simulated one needs PyTorch's CUDA 13 build")
+    require(simulated_only)
     return [str(SIMULATOR), sys.executable]
 
 

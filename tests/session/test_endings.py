@@ -6,7 +6,8 @@ SETUP = """
 import ctypes, os, signal, time, torch
 weights, log, bad = torch.zeros(3, device=device), [], torch.tensor([9], device=device)
 torch.manual_seed(0)
-streams = lambda: (torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist())
+owners = [torch, torch.cuda] if device == "cuda" else [torch]
+streams = lambda: [owner.get_rng_state().tolist() for owner in owners]
 before = streams()
 """
 WORK = "%%cudaguard{}\nweights += 1; log.append(1); fresh = torch.rand(1, device=device)\n"
@@ -15,9 +16,9 @@ OLD, NEW = ([0, 0, 0], [], False, True), ([1, 1, 1], [1], True, False)
 
 
 @pytest.fixture
-def book(gpu_book):
-    gpu_book.ok(SETUP)
-    return gpu_book
+def book(best_book):
+    best_book.ok(SETUP)
+    return best_book
 
 
 def test_the_worker_stays_warm_until_a_fault(book):

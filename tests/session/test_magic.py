@@ -70,12 +70,12 @@ def test_the_manual_names_every_flag(book):
 
 
 @pytest.mark.parametrize("magic", ["%%cudaguard --inline\n", "%%time\n%%cudaguard --inline\n"])
-def test_inline_reports_and_keeps(gpu_book, magic):
-    gpu_book.ok(TABLE)
-    failed = gpu_book.run(f"{magic}done = 1\ntable(ids)")
+def test_inline_reports_and_keeps(best_book, magic):
+    best_book.ok(TABLE)
+    failed = best_book.run(f"{magic}done = 1\ntable(ids)")
     assert (failed.status, failed.report["state"]) == ("error", "kept")
     assert failed.report["offender"]["seen"] == [1, 7]
-    assert gpu_book.value("done, table(ids % 4).isfinite().all().item()") == (1, True)
+    assert best_book.value("done, table(ids % 4).isfinite().all().item()") == (1, True)
 
 
 def test_inline_cells_await_and_show_results(book):

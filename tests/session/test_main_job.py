@@ -3,6 +3,7 @@
 import pytest
 
 import driver
+import gpu
 
 SETUP = """
 import torch
@@ -19,7 +20,7 @@ CELL = "with torch.no_grad():\n    logits = model(**batch).logits"
 
 @pytest.fixture(scope="module")
 def loaded():
-    with driver.kernel("cuda") as book:
+    with driver.kernel(gpu.best()) as book:
         book.ok(SETUP)
         yield book
 
@@ -47,6 +48,7 @@ def test_a_check_names_the_token(loaded):
 
 
 def test_without_checks_the_device_asserts(loaded):
+    gpu.require()
     failed = loaded.run(f"%%cudaguard --no-checks\n{CELL}")
     report = failed.report
     assert (failed.status, report["kind"], report["line"]) == ("error", "device", 3)
@@ -61,5 +63,5 @@ def test_without_checks_the_device_asserts(loaded):
 def test_a_guarded_cell_mends_it_for_a_plain_one(loaded):
     loaded.ok("%%cudaguard\nmodel.resize_token_embeddings(len(tok), mean_resizing=False);")
     loaded.ok(CELL)
-    assert loaded.value("logits.shape[-1], logits.is_cuda") == (50258, True)
+    assert loaded.value("logits.shape[-1], logits.device.type") == (50258, gpu.best())
     assert loaded.value("model.lm_head.weight is model.transformer.wte.weight")

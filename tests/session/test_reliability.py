@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import driver
+import gpu
 
 # A Trap springs in the phase that it is armed for. It is reached after `weights`, so that the
 # move is half done by then.
@@ -109,7 +110,7 @@ def footprint(book):
 
 @pytest.fixture(scope="module")
 def rig():
-    with driver.kernel("cuda", simulated_only=True) as book:
+    with driver.kernel(gpu.best(simulated_only=True), simulated_only=True) as book:
         book.ok(SETUP)
         book.ok("torch.ones(1, device=device);")
         yield book
@@ -120,6 +121,8 @@ def rig():
     [*((*row, "") for row in TABLE), *((*row, "--lend") for row in LENT)],
 )
 def test_wholly_old_or_wholly_new(rig, phase, name, expected, flags):
+    if flags or name in DEVICE:
+        gpu.require(simulated_only=True)
     rig.ok(f"armed = {(phase, name)!r}\n{STATE}")
     before = footprint(rig)
     outcome = rig.run(f"%%cudaguard {flags}\n{CELL}")
@@ -134,6 +137,7 @@ def test_wholly_old_or_wholly_new(rig, phase, name, expected, flags):
 
 
 def test_an_interrupt_while_lending_or_refilling_waits(rig):
+    gpu.require(simulated_only=True)
     rig.ok(f"armed = ('', '')\n{STATE}")
     rig.ok("""
         resize = torch.UntypedStorage.resize_
@@ -278,7 +282,9 @@ def test_an_exclusive_card_is_named():
 def test_without_fork_or_memfd(rig):
     rig.ok(f"armed = ('', '')\n{STATE}")
     rig.ok("%config CudaGuard.start_method = 'spawn'\n%config CudaGuard.transport = 'file'")
-    assert rig.run(f"%%cudaguard\n{CELL}\nfault('assert')").report["asserts"]
+    assert rig.run(f"%%cudaguard\n{CELL}\nfault('abort')").report["signal"] == "SIGABRT"
+    if rig.value("device") == "cuda":
+        assert rig.run(f"%%cudaguard\n{CELL}\nfault('assert')").report["asserts"]
     assert verdict(rig) == OLD
     rig.ok(f"%%cudaguard\n{CELL}")
     assert verdict(rig) == NEW

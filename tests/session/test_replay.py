@@ -1,4 +1,4 @@
-"""Replays of a failed cell, on the GPU."""
+"""Replays of a failed cell, on the GPU where there can be one."""
 
 import shutil
 
@@ -19,9 +19,9 @@ for step in range(1000):
 
 
 @pytest.fixture
-def book(gpu_book):
-    gpu_book.ok(SETUP)
-    return gpu_book
+def book(best_book):
+    best_book.ok(SETUP)
+    return best_book
 
 
 def notice(outcome):
@@ -78,7 +78,7 @@ def test_a_trace_finds_the_origin(book):
 
 @pytest.mark.parametrize("asserts", [True, False])
 def test_a_trace_reads_an_unknown_kernels_operands(book, asserts):
-    if gpu.real():
+    if gpu.real() or gpu.best() == "cpu":
         pytest.skip("the simulated GPU's `lookup` stands for a third party's kernel")
     failed = book.run(f"""
         %%cudaguard
