@@ -7,12 +7,11 @@ import re
 
 import torch
 
-from ipycudaguard.diagnose import frames
+from ipycudaguard.diagnose import exceptions, frames
 from ipycudaguard.diagnose.context import line_operands, surround
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.report import Hint, Operand, Report
 
-_MOST_TEXT = 4000
 _DEVICE_TEXT = re.compile(
     r"CUDA|cuda runtime error|HIP error|CUBLAS|cublas|cuDNN|cuFFT|NCCL|device-side assert"
     r"|unable to find an engine"
@@ -58,21 +57,10 @@ def _chain(error: BaseException) -> list[BaseException]:
     return links
 
 
-def _text(error: BaseException) -> str:
-    try:
-        return str(error)[:_MOST_TEXT].strip()
-    except Exception:
-        return ""
-
-
-def _first_line(error: BaseException) -> str:
-    return _text(error).partition("\n")[0][:300]
-
-
 def explain_device_error(error: BaseException, scope: Scope) -> Report:
     # Once the context is dead, clean-up code fails too. The earliest failure is the true one.
     links = _chain(error)
-    first = next((e for e in reversed(links) if _DEVICE_TEXT.search(_text(e))), error)
+    first = next((e for e in reversed(links) if _DEVICE_TEXT.search(exceptions.text(e))), error)
     trail = frames.unwound(first.__traceback__)
     if first is not error and trail:  # its traceback starts at the frame that caught it
         outer = frames.unwound(error.__traceback__)
@@ -80,7 +68,7 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
         trail = (frames.live(trail[0][0].f_back) if catcher is None else outer[:catcher]) + trail
     stack = frames.places(trail, scope)
 
-    sticky = _first_line(context_error() or first)
+    sticky = exceptions.first_line(context_error() or first)
     known = (words for text, words in _STICKY.items() if text in sticky)
     report = Report("device", next(known, f"The GPU failed: {sticky}"), message=sticky)
     with torch._C.DisableTorchFunction():
@@ -90,9 +78,9 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
     report.device = next(devices, "cuda")
     if stack and stack[-1].globals.get("__name__") == "torch.nn.functional":
         report.op = stack[-1].function
-    if _first_line(first) != sticky:
+    if exceptions.first_line(first) != sticky:
         report.notes.append(
-            f"The exception said `{_first_line(first)}`. That was a symptom: "
+            f"The exception said `{exceptions.first_line(first)}`. That was a symptom: "
             "the context was already dead."
         )
     if report.line is None:
@@ -106,14 +94,14 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
 
 
 def explain_error(error: BaseException, scope: Scope) -> Report:
-    kind, said = type(error).__name__, _first_line(error)
-    report = Report("error", f"{kind}: {said}" if said else kind, message=_text(error) or None)
+    report = Report("error", exceptions.summary(error), message=exceptions.text(error) or None)
     stack = frames.places(frames.unwound(error.__traceback__), scope)
     with torch._C.DisableTorchFunction():
         names = surround(report, stack, scope)
         report.tensors = line_operands(stack, scope, names, tensors_only=False)
     devices = sorted({t.device for t in report.tensors if t.device and t.type == "Tensor"})
     report.device = devices[-1] if devices else None
+    said = exceptions.first_line(error)
     found = (_tuple_for_tensor(report.tensors, said), _mixed_devices(report.tensors, said))
     report.hints = [hint for hint in found if hint]
     return report

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
 import types
 from collections import Counter
@@ -16,10 +15,10 @@ from ipycudaguard.diagnose import crash
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.process.channel import Disconnected
 from ipycudaguard.report import Report
-from ipycudaguard.session import cells, room
+from ipycudaguard.session import cells, health, room
 from ipycudaguard.session.attendant import Attendant, Interrupts, Stop
 from ipycudaguard.session.lending import Loan
-from ipycudaguard.session.options import GuardRefused, Options
+from ipycudaguard.session.options import UNCHANGED, GuardRefused, Options
 from ipycudaguard.session.originals import Originals, Shipment
 from ipycudaguard.session.pool import Hand, Pool
 from ipycudaguard.session.sharing import Sharing
@@ -28,8 +27,6 @@ from ipycudaguard.state import patches, reach, settings
 from ipycudaguard.state.atlas import Atlas, specials
 from ipycudaguard.state.replica import no_collection
 from ipycudaguard.worker.messages import Bindings, Cell, Job, Mode, Outcome
-
-UNCHANGED = "Your variables are as they were before the cell."
 
 
 @dataclass
@@ -67,6 +64,8 @@ class Attempt:
         self.costs, self.outcome = Costs(), Outcome("fault")
         self.work: Work | None = None
         self.notes: list[str] = []
+        # What became of the kernel's own objects, to be said however the attempt ends.
+        self.casualties: list[str] = []
         # The random streams that the cell started from, and a digest of its variables.
         self.random: dict[str, Any] = {}
         self.state: int | None = None
@@ -234,9 +233,9 @@ class Attempt:
         if self._loan and not self._loan.refill():
             self.pool.retire()  # its context takes room too
             if not self._loan.refill():
-                self.notes.append(self._loan.rescue())
+                self.casualties.append(self._loan.rescue())
                 outcome.parcel = None
-                outcome.problem = "the kernel's tensors no longer fit the GPU"
+                outcome.problem = "the kernel's tensors could not return to the GPU"
         worker.outbound.clear()
         if self.pool.hand is not hand:  # a traceback may hold the ended worker for long
             worker.outbound.close()
@@ -272,17 +271,11 @@ class Attempt:
     def replace_worker(self) -> None:
         """Start the next worker now, so that it is ready when the user has mended the cell."""
         if self.pool.hand is None and self.pool.template and not self.plan.tool:
-            torch = sys.modules.get("torch")
             with contextlib.suppress(Disconnected, OSError):
-                self.pool.acquire(self.plan.options).warm(
-                    bool(torch and torch.cuda.is_initialized())
-                )
+                self.pool.acquire(self.plan.options).warm(health.has_context())
 
     def _complete(self, report: Report, hand: Hand) -> None:
-        torch = sys.modules.get("torch")
-        used = (
-            hand.has_context or report.kind == "device" or (torch and torch.cuda.is_initialized())
-        )
+        used = hand.has_context or report.kind == "device" or health.has_context()
         report.state, report.gpu = "rolled_back", "usable" if used else "unused"
         if report.kind == "device" and "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
             report.notes.append("Under MPS, a fault can reach the kernel and other clients too.")

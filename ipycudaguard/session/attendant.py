@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import getpass
+import math
 import signal
 import sys
 import threading
@@ -29,7 +30,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.count = 0
         self.heeded = 0
-        self._raising = False
+        self._patience = math.inf
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -43,17 +44,18 @@ class Interrupts:
             signal.signal(signal.SIGINT, previous)
 
     @contextlib.contextmanager
-    def raising(self) -> Iterator[None]:
-        self._raising = True
+    def raising(self, after: int = 0) -> Iterator[None]:
+        """Let one interrupt raise, once the cell has had more than `after` of them."""
+        self._patience = after
         try:
             yield
         finally:
-            self._raising = False
+            self._patience = math.inf
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.count += 1
-        if self._raising:
-            self._raising, self.heeded = False, self.count
+        if self.count > self._patience:
+            self._patience, self.heeded = math.inf, self.count
             raise KeyboardInterrupt
 
 

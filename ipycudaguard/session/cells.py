@@ -17,10 +17,8 @@ HEADER = "# %%cudaguard"
 
 def prepare(shell: Any, source: Source, number: int) -> Cell:
     """Raises SyntaxError as a plain cell would."""
-    body = source.body
-    blank = body[: len(body) - len(body.lstrip())].count("\n")  # which the transform strips
     header = "\n" * (source.offset - 1) + f"{HEADER}\n" if source.offset else ""
-    text = header + "\n" * blank + shell.transform_cell(body)
+    text = header + "\n" * source.blank + shell.transform_cell(source.body)
     filename = shell.compile.cache(text, number, raw_code=f"{text}\n# guarded")
     awaits = bool(_compile(shell, text, filename).co_flags & inspect.CO_COROUTINE)
     quiet = DisplayHook.semicolon_at_end_of_expression(text)

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ipycudaguard.diagnose.exceptions import shown_as
 from ipycudaguard.report import GuardError, Report, latest
 from ipycudaguard.session import cells, health
-from ipycudaguard.session.attempt import UNCHANGED, Attempt, Costs, Plan
+from ipycudaguard.session.attempt import Attempt, Costs, Plan
 from ipycudaguard.session.attendant import Interrupts, show
 from ipycudaguard.session.history import Entry, Source
-from ipycudaguard.session.options import GuardRefused, Options
+from ipycudaguard.session.options import UNCHANGED, GuardRefused, Options
+from ipycudaguard.session.originals import SET_ORDER
 from ipycudaguard.session.pool import Pool
 from ipycudaguard.session.work import Work
 from ipycudaguard.state import patches
@@ -83,8 +85,7 @@ class Session:
         if self.entry:
             self.entry.rolled_back = True
         if isinstance(error, KeyboardInterrupt):
-            said = f"KeyboardInterrupt: the cell had not started. {UNCHANGED}"
-            vars(error)["_render_traceback_"] = [said].copy
+            shown_as(error, [f"KeyboardInterrupt: the cell had not started. {UNCHANGED}"])
         error.__context__ = None
         return error.with_traceback(None)
 
@@ -102,6 +103,7 @@ class Session:
                 self._assigned |= patches.targets(plan.cells[-1].source)
                 yield attempt
             finally:
+                self.say(attempt.casualties)
                 if attempt.work:
                     attempt.work.release()
                     attempt.work = None
@@ -132,8 +134,9 @@ class Session:
             )
         attempt.attendant.progress.step("bringing the changes back")
         work.arena.on_progress = attempt.attendant.progress.advance
+        interrupts = attempt.attendant.interrupts
         try:
-            work.commit()
+            work.commit(interrupts)
         except GuardRefused:
             self.pool.retire()  # its arena goes on the shelf with the work
             self._shelve(attempt, failure)
@@ -151,11 +154,8 @@ class Session:
             self.failure = failure
             return work.error
         self.show_epilogue()
-        interrupts = attempt.attendant.interrupts
         if interrupts.count > interrupts.heeded:  # too late for this cell, but Run All must stop
-            late = KeyboardInterrupt()
-            vars(late)["_render_traceback_"] = ["KeyboardInterrupt: the cell had finished."].copy
-            return late
+            return shown_as(KeyboardInterrupt(), ["KeyboardInterrupt: the cell had finished."])
         return None
 
     def fail(self, report: Report, failure: Failure | None) -> GuardError:
@@ -164,16 +164,14 @@ class Session:
         report.source = [line for line in report.source if line.text != cells.HEADER]
         latest.put(report)
         self.screen.report(report, failure)
-        error = GuardError(report)
-        vars(error)["_render_traceback_"] = [f"GuardError: {report.headline}"].copy
-        return error
+        return shown_as(GuardError(report), [f"GuardError: {report.headline}"])
 
     def say(self, notes: list[str]) -> None:
         """Print what was not exact. Remarks on a variable's nature are made once."""
         for note in dict.fromkeys(notes):
             if note not in self._said:
                 print(f"cudaguard: {note}", file=sys.stderr)
-            if "is a set of strings" in note:
+            if note.endswith(SET_ORDER):
                 self._said.add(note)
 
     def show_epilogue(self) -> None:
@@ -193,8 +191,9 @@ class Session:
                 f"Nothing was kept: the failed cell changed {names}, and so has the kernel since. "
                 "`%cudaguard keep --force` overwrites the kernel's changes."
             )
-        with Interrupts().held():
-            work.commit()
+        interrupts = Interrupts()
+        with interrupts.held():
+            work.commit(interrupts)
         self.say(work.notes)
         names = ", ".join(f"`{name}`" for name in work.changed_variables()) or "no variable"
         failure.kept = True

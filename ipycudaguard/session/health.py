@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from ipycudaguard.diagnose.exceptions import first_line
 from ipycudaguard.session.options import GuardRefused
 
 
@@ -19,7 +20,7 @@ def context_error() -> str | None:
     from ipycudaguard.diagnose import errors  # which imports torch
 
     error = errors.context_error()
-    return str(error).strip().partition("\n")[0] if error else None
+    return first_line(error) if error else None
 
 
 def require_context() -> None:

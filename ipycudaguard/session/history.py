@@ -19,6 +19,8 @@ class Source:
         self.flags = header and (header["flags"] or "")
         self.body = raw[header.end() :] if header else raw
         self.offset = raw[: len(raw) - len(self.body)].count("\n")
+        # The body's leading blank lines, which IPython strips.
+        self.blank = self.body[: len(self.body) - len(self.body.lstrip())].count("\n")
 
     @property
     def is_command(self) -> bool:
@@ -45,9 +47,8 @@ class Entry:
 
     def locate(self, line: int) -> None:
         """Take the line from a traceback, where IPython has dropped a plain cell's blank lines."""
-        body = self.source.body
-        blank = body[: len(body) - len(body.lstrip())].count("\n")
-        self.line = line + blank if self.source.flags is None else line - self.source.offset
+        source = self.source
+        self.line = line + source.blank if source.flags is None else line - source.offset
 
 
 def failed_line(error: BaseException, namespace: dict[str, Any]) -> int | None:

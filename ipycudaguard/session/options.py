@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+UNCHANGED = "Your variables are as they were before the cell."
+
 
 class Options(NamedTuple):
     inline: bool = False

@@ -37,6 +37,10 @@ BOOKKEEPING = re.compile(
 )
 _STREAMED = 1 << 20
 SHELL_BUILTINS = ("get_ipython", "exit", "quit", "open")
+SET_ORDER = (
+    "is a set of strings, which the worker may iterate in another order than the kernel. Use "
+    "`sorted(...)` where the order matters."
+)
 
 
 def user_threads() -> list[Any]:
@@ -65,7 +69,7 @@ class Originals(Replica):
         return Description(PROXY, (index, cls.__name__, Inline(named), Inline(methods)))
 
     def substitute(self, index: int) -> object:
-        reason = self.failures[index].replace("{", "{{").replace("}", "}}")
+        reason = self.failures[index]
         self.notes.append((index, f"{{}} could not be rebuilt in the kernel ({reason}). {WAY_OUT}"))
         return super().substitute(index)
 
@@ -149,11 +153,7 @@ class Shipment:
         if self.atlas.special(value) in ("namespace", "main", "shell"):
             self.reach(Mentions(everything=True))
         elif type(value) in (set, frozenset) and _order_depends_on_process(value):
-            self.walk.note(
-                value,
-                "{} is a set of strings, which the worker may iterate in another order than the "
-                "kernel. Use `sorted(...)` where the order matters.",
-            )
+            self.walk.note(value, f"{{}} {SET_ORDER}")
 
     def slots(self, paths: list[Path]) -> None:
         for path in paths:
@@ -197,9 +197,7 @@ class Shipment:
         return hasher.intdigest()
 
     def _add(self, label: str, value: object) -> int:
-        self.parcel.labels.append(label)
-        self.parcel.values.append(self.walk.root(label, value))
-        return len(self.parcel.values) - 1
+        return self.parcel.add(label, self.walk.root(label, value))
 
     def _light(self, name: str) -> bool:
         """Whether a variable costs nothing to send, in case a library looks it up by name."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from ipycudaguard.process.supervisor import Template, Worker
 from ipycudaguard.process.template import Order
@@ -19,10 +19,20 @@ _READ_ONCE = ("CUDA_", "CUBLAS_", "CUDNN_", "NCCL_", "PYTORCH_", "TORCH_", "HIP_
 _HEAVY_IMPORT = 150
 
 
+class Birth(NamedTuple):
+    """What a worker is given at its start, and cannot change."""
+
+    blocking: bool
+    fork: bool
+    memfd: bool
+    tool: tuple[list[str], dict[str, str]] | None
+    environment: dict[str, str]
+
+
 class Hand:
     """A worker, and what the kernel knows about it."""
 
-    def __init__(self, worker: Worker, watch: Watch, birth: Any) -> None:
+    def __init__(self, worker: Worker, watch: Watch, birth: Birth) -> None:
         self.worker, self.birth = worker, birth
         self.comparison = Comparison(watch, worker.channel)
         self.modules = set(worker.order.modules)
@@ -55,7 +65,7 @@ class Pool:
     ) -> Hand:
         """The warm worker if it suits, else a new one. `tool` is a command to start it under."""
         environment = {k: v for k, v in os.environ.items() if k.startswith(_READ_ONCE)}
-        birth = (options.blocking, options.fork, options.memfd, tool, environment)
+        birth = Birth(options.blocking, options.fork, options.memfd, tool, environment)
         modules = self.watch.modules()
         if self.hand:
             unknown = [name for name in modules.keys() - self.hand.modules if not is_own(name)]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from ipycudaguard.session.health import has_context
 from ipycudaguard.session.options import GuardRefused
 from ipycudaguard.session.originals import Originals
 
@@ -36,7 +37,7 @@ def check(originals: Originals, lend: bool, worker_has_context: bool) -> None:
     for index in originals.owners:
         by_device[originals.memory(index).device].append(index)
     torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
+    if torch and has_context():
         torch.cuda.empty_cache()  # the worker cannot use what the kernel's allocator has cached
     for device, indexes in by_device.items():
         if torch and device.startswith("cuda") and not lend:

@@ -46,7 +46,7 @@ def _worker(session: Session) -> str:
         return "none; the next guarded cell starts one"
     if hand.worker.process is None:
         return "a fresh one is standing by"
-    launches = "blocking" if hand.birth[0] else "asynchronous"
+    launches = "blocking" if hand.birth.blocking else "asynchronous"
     cells = f"{hand.cells} cell{'s' * (hand.cells != 1)}"
     return f"warm (pid {hand.worker.process.pid}), {launches} launches, has run {cells}"
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ipycudaguard.diagnose.exceptions import shown_as, summary
 from ipycudaguard.process.template import import_quietly
-from ipycudaguard.session.options import GuardRefused
+from ipycudaguard.session.attendant import Interrupts
+from ipycudaguard.session.options import UNCHANGED, GuardRefused
 from ipycudaguard.session.originals import Originals
 from ipycudaguard.state import patches, settings
 from ipycudaguard.state.decode import Delivery
@@ -41,28 +44,28 @@ class Work:
         self._settings: dict[str, int] = {}
         self._large: set[str] = set()
 
-    def commit(self) -> None:
+    def commit(self, interrupts: Interrupts) -> None:
         """Apply everything, or raise GuardRefused and change nothing. Hold interrupts around it."""
         originals, outcome = self.originals, self.outcome
         early, known = settings.capture(settings.EARLY), set(originals.table.objects)
         delivery = Delivery(originals, self.parcel, self.arena)
+        escape = functools.partial(interrupts.raising, after=1)  # an import or a hook may hang
         with no_collection():
             try:
                 settings.apply(settings.EARLY, outcome.early)
-                with _muted():  # the worker has shown what these print
+                with _muted(), escape():  # the worker has shown what these print
                     import_quietly([m for m in outcome.imports if _is_wanted(m)])
                     delivery.stage()
             except BaseException as error:
                 settings.apply(settings.EARLY, early)
                 originals.forget(originals.table.objects.keys() - known)
                 raise GuardRefused(
-                    f"The cell's results could not be brought back ({type(error).__name__}: "
-                    f"{str(error).partition(chr(10))[0]}). Your variables are as they were "
-                    "before it. `%cudaguard keep` tries again."
+                    f"The cell's results could not be brought back ({summary(error)}). "
+                    f"{UNCHANGED} `%cudaguard keep` tries again."
                 ) from None
             for index in filter(originals.drifted, self.parcel.updates):
                 originals.notes.append((index, _RACE))
-            values = delivery.apply()
+            values = delivery.apply(around_hooks=escape)
             self.returned = originals.sizes(self.parcel.blobs.keys() & originals.owners.keys())
             self._bind(values)
         self.results = [values[at] for at in outcome.results]
@@ -70,8 +73,8 @@ class Work:
             raised, frames = values[outcome.error]
             if not isinstance(raised, BaseException):
                 raised = RuntimeError(f"the cell raised {raised!r}")
-            self.error = raised.with_traceback(tracebacks.rebuild(frames, self.namespace))
-            vars(raised)["_render_traceback_"] = outcome.traceback.copy
+            raised = raised.with_traceback(tracebacks.rebuild(frames, self.namespace))
+            self.error = shown_as(raised, outcome.traceback)
         self.notes += originals.sentences()
 
     def shelve(self) -> None:

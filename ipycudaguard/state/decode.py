@@ -8,12 +8,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.state.kinds import KINDS, Kind, Record
 from ipycudaguard.state.memory import Arena, Blob
 from ipycudaguard.state.reducers import load_kinds
+from ipycudaguard.state.reducers.objects import HOOKED
 
 if TYPE_CHECKING:
     from ipycudaguard.state.replica import Replica
+
+# Once one object has been updated there is no way back, so nothing in a hook stops the rest.
+_HOOK_ERRORS = (Exception, SystemExit, KeyboardInterrupt)
 
 
 @dataclass
@@ -25,6 +30,12 @@ class Parcel:
     records: dict[int, Record] = field(default_factory=dict)
     updates: list[int] = field(default_factory=list)
     blobs: dict[int, Blob] = field(default_factory=dict)
+
+    def add(self, label: str, encoded: Any) -> int:
+        """Returns the value's position."""
+        self.labels.append(label)
+        self.values.append(encoded)
+        return len(self.values) - 1
 
 
 def references(encoded: list[Any] | None) -> Iterator[int]:
@@ -78,14 +89,16 @@ class Delivery:
                 self.replica.table.parents[index] = parent  # a name is the shortest path
         self._fill_again()
 
-    def apply(self) -> list[Any]:
+    def apply(self, around_hooks: Callable[[], Any] = contextlib.nullcontext) -> list[Any]:
         """Update the objects that changed, in place, and return the parcel's values."""
         for index in self.parcel.updates:
             try:
                 if index in self.parcel.records:
-                    self._now(functools.partial(self._fill, index))
+                    hooked = self._kind(index) is HOOKED
+                    with around_hooks() if hooked else contextlib.nullcontext():
+                        self._now(functools.partial(self._fill, index))
                 self._load(index, self.replica.owners.get(index))
-            except Exception as error:
+            except _HOOK_ERRORS as error:
                 self.replica.could_not_update(index, error)
         self._fill_again()
         self._unbind()
@@ -163,8 +176,8 @@ class Delivery:
                     raise
             value = [self.parcel.values[self.parcel.labels.index(name)]]
             yield from ((name, i) for i in references(value) if i not in self._objects)
-            (namespace[name],) = self._decode(value)
             self._lent.append(name)
+            (namespace[name],) = self._decode(value)
 
     def _fill(self, index: int) -> None:
         kind, content = self._kind(index), self.parcel.records[index][2]
@@ -185,7 +198,7 @@ class Delivery:
         for index in self._refill:
             try:
                 self._now(functools.partial(self._write, index))
-            except Exception as error:
+            except _HOOK_ERRORS as error:
                 self.replica.could_not_update(index, error)
         self._refill.clear()
 
@@ -199,7 +212,7 @@ class Delivery:
             raise error
         if index in self._objects:
             self.replica.table.evict(index)
-        self.replica.failures[index] = f"{type(error).__name__}: {error}"
+        self.replica.failures[index] = summary(error)
         self.replica.table.put(index, self.replica.substitute(index))
         self.built.append(index)
 

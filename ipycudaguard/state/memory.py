@@ -141,6 +141,6 @@ class Arena:
         assert digests[-1] is not None
         return digests[-1]
 
-    def clear(self) -> None:
-        os.ftruncate(self.fd, 0)
-        self.end = 0
+    def clear(self, start: int = 0) -> None:
+        os.ftruncate(self.fd, start)
+        self.end = start

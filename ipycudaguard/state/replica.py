@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.state import memory
 from ipycudaguard.state.atlas import Atlas
 from ipycudaguard.state.decode import Delivery, Parcel
@@ -87,16 +88,15 @@ class Replica:
         """What takes the place of an object that failed to build here."""
         return Lost(self.failures[index])
 
-    def could_not_update(self, index: int, error: Exception) -> None:
-        reason = f"{type(error).__name__}: {error}".replace("{", "{{").replace("}", "}}")
-        self.notes.append((index, f"The change to {{}} could not be applied ({reason})."))
+    def could_not_update(self, index: int, error: BaseException) -> None:
+        self.notes.append((index, f"The change to {{}} could not be applied ({summary(error)})."))
 
     def sentences(self) -> list[str]:
         """The notes so far, each with its object's path, once for each variable."""
         first = {(self.table.root(index), text): index for index, text in reversed(self.notes)}
         self.notes.clear()
         return [
-            text.format(f"`{path}`" if (path := self.table.path(index)) else "an object")
+            text.replace("{}", f"`{path}`" if (path := self.table.path(index)) else "an object", 1)
             for (_, text), index in reversed(first.items())
         ]
 
@@ -105,8 +105,7 @@ class Replica:
     ) -> Parcel:
         walk, parcel = Walk(self), Parcel(updates=list(updated))
         for label, value in roots:
-            parcel.labels.append(label)
-            parcel.values.append(walk.root(label, value))
+            parcel.add(label, walk.root(label, value))
         for index in updated:
             walk.update(index)
         walk.drain()

@@ -37,7 +37,7 @@ class Copies(Replica):
         self._explored: dict[int | None, bool] = {None: False}
 
     def substitute(self, index: int) -> object:
-        reason = self.failures[index].replace("{", "{{").replace("}", "}}")
+        reason = self.failures[index]
         self.notes.append(
             (
                 index,

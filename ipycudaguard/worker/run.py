@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ipycudaguard.diagnose import errors
+from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.diagnose.guard import checking, find_report
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.state import patches, settings
@@ -57,7 +58,7 @@ class Run:
             with self._progress(), no_collection():
                 self._load()
         except Exception as error:
-            return Outcome("unloaded", problem=_one_line(error), reusable=False)
+            return Outcome("unloaded", problem=summary(error), reusable=False)
         self.copies.link.call("started")
         raised = self._execute()
         torch = sys.modules["torch"]
@@ -68,7 +69,7 @@ class Run:
                 with self._progress(), no_collection():
                     self._pack(raised)
             except Exception as error:
-                outcome.parcel, outcome.problem = None, _one_line(error)
+                outcome.parcel, outcome.problem = None, summary(error)
         outcome.notes += self.copies.sentences()
         # After a rollback the worker would remember imports and registrations that never happened.
         committed = outcome.parcel and not outcome.report
@@ -254,7 +255,3 @@ class Run:
 
 def _has_compiled(compiler: Any) -> bool:
     return bool(compiler.convert_frame.input_codes.seen)
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

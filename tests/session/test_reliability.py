@@ -1,9 +1,9 @@
-"""Faults by phase. After each, the variables are wholly old or wholly new, and nothing leaks."""
+"""Processes that die, floods, long runs, and systems that lack something."""
 
-import contextlib
 import os
 import signal
 import stat
+import subprocess
 import time
 from pathlib import Path
 
@@ -11,146 +11,13 @@ import psutil
 import pytest
 
 import driver
-import gpu
-
-# A Trap springs in the phase that it is armed for. It is reached after `weights`, so that the
-# move is half done by then.
-SETUP = """
-import ctypes, os, random, resource, signal, sys, time, torch
-KERNEL = os.getpid()
-def fault(name):
-    ids = torch.tensor([9], device=device) if name in ("assert", "address") else None
-    if name == "exception": raise ValueError("trap")
-    if name == "SystemExit": sys.exit(3)
-    if name == "os._exit": os._exit(3)
-    if name == "segfault": ctypes.string_at(0)
-    if name == "abort": os.abort()
-    if name == "SIGKILL": os.kill(os.getpid(), signal.SIGKILL)
-    if name == "assert": torch.ops.simcuda.lookup(torch.ones(2, 2, device=device), ids)
-    if name == "address": torch.ops.simcuda.lookup(torch.ones(2, 2, device=device), ids, False)
-    if name == "memory": raise MemoryError
-    if name == "disk": resource.setrlimit(resource.RLIMIT_FSIZE, (1000, -1))
-    if name == "interrupt": os.kill(KERNEL, signal.SIGINT); time.sleep(0.4)
-    if name == "hang":
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        for _ in range(2): os.kill(KERNEL, signal.SIGINT); time.sleep(0.15)
-        ctypes.CDLL(None).sleep(600)
-def spring(armed, phase):
-    if armed and armed[0] == phase: fault(armed[1])
-class Trap(random.Random):  # native, so that only its hook can move it
-    def __init__(self, armed): self.armed = armed
-    def __reduce_ex__(self, protocol): return reduce(self)
-def rebuild(armed):
-    spring(armed, "merge" if os.getpid() == KERNEL else "unpack")
-    return Trap(armed)
-def reduce(trap):
-    if os.getpid() == KERNEL or trap.armed[0] == "pack the result":
-        spring(trap.armed, "pack" if os.getpid() == KERNEL else "pack the result")
-    return rebuild, (trap.armed,)
-"""
-STATE = """
-weights, host, log = torch.zeros(9000, device=device), torch.zeros(9000), []
-given = [[[Trap(armed)]]] if armed[0] in ("pack", "unpack") else None
-globals().pop("fresh", None);
-"""
-CELL = """
-given; weights += 1; host += 1; log.append(1); fresh = 1
-spring(armed, "run")
-made = [[[Trap(armed)]]] if armed[0] in ("pack the result", "merge") else None
-"""
-OLD, NEW = "old", "new"
-DEATHS = ("os._exit", "segfault", "abort", "SIGKILL", "hang")
-DEVICE = ("assert", "address")
-# What can go wrong in the kernel's own phases: a fatal signal there is the kernel's death.
-TABLE = [
-    ("pack", "exception", NEW),
-    *(("pack", name, OLD) for name in ("SystemExit", "memory", "disk", "interrupt")),
-    ("unpack", "exception", NEW),
-    *(("unpack", name, OLD) for name in (*DEATHS, *DEVICE, "SystemExit", "memory", "interrupt")),
-    *(("run", name, NEW) for name in ("exception", "SystemExit", "memory", "interrupt")),
-    *(("run", name, OLD) for name in (*DEATHS, *DEVICE, "disk")),
-    *(("pack the result", name, NEW) for name in ("exception", "interrupt")),
-    *(
-        ("pack the result", name, OLD)
-        for name in (*DEATHS, *DEVICE, "SystemExit", "memory", "disk")
-    ),
-    *(("merge", name, NEW) for name in ("exception", "interrupt")),
-    *(("merge", name, OLD) for name in ("SystemExit", "memory")),
-]
-# Between lending and refilling, the kernel's tensors are empty.
-LENT = [
-    row
-    for row in TABLE
-    if row[0] != "pack" and row[1] in ("SIGKILL", "assert", "interrupt", "memory")
-]
-
-
-def verdict(book):
-    state = book.value("weights.unique().tolist(), host.unique().tolist(), log, 'fresh' in dir()")
-    return {repr(([0.0], [0.0], [], False)): OLD, repr(([1.0], [1.0], [1], True)): NEW}[repr(state)]
-
-
-def footprint(book):
-    """Processes, descriptors and the bytes in shared files, once the next worker has settled."""
-    book.ok("%%cudaguard\npass")
-    # A template that has handed over to its child is a zombie until the keeper's next round.
-    deadline = time.monotonic() + 5
-    while len(book.family()) > 3 and time.monotonic() < deadline:
-        time.sleep(0.05)
-    targets = {}
-    for link in Path(f"/proc/{book.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            targets[link] = os.readlink(link)
-    # IPython's history files and the kernel's event descriptors come and go at times of their own.
-    # The guard opens neither kind: it has pipes, sockets, memfds and unnamed files.
-    held = [t for t in targets.values() if not t.startswith((str(book.home), "anon_inode"))]
-    shared = [link for link, target in targets.items() if "memfd:ipycudaguard" in target]
-    return len(book.family()), len(held), sum(link.stat().st_size for link in shared)
+from session.traps import CELL, NEW, OLD, STATE, footprint, rigged, verdict
 
 
 @pytest.fixture(scope="module")
 def rig():
-    with driver.kernel(gpu.best(simulated_only=True), simulated_only=True) as book:
-        book.ok(SETUP)
-        book.ok("torch.ones(1, device=device);")
+    with rigged() as book:
         yield book
-
-
-@pytest.mark.parametrize(
-    ("phase", "name", "expected", "flags"),
-    [*((*row, "") for row in TABLE), *((*row, "--lend") for row in LENT)],
-)
-def test_wholly_old_or_wholly_new(rig, phase, name, expected, flags):
-    if flags or name in DEVICE:
-        gpu.require(simulated_only=True)
-    rig.ok(f"armed = {(phase, name)!r}\n{STATE}")
-    before = footprint(rig)
-    outcome = rig.run(f"%%cudaguard {flags}\n{CELL}")
-    rig.ok("resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))")
-    assert verdict(rig) == expected
-    # What cannot be packed stays behind a proxy, which is exact. All else must be said.
-    assert outcome.status == "error" or outcome.notes or (phase, name) == ("pack", "exception")
-    assert "ipycudaguard/" not in outcome.traceback
-    assert rig.ok("%%cudaguard\nweights.sum().item() >= 0").result == "True"
-    rig.ok("del weights")  # which lets go of any shelved work
-    assert footprint(rig) == before
-
-
-def test_an_interrupt_while_lending_or_refilling_waits(rig):
-    gpu.require(simulated_only=True)
-    rig.ok(f"armed = ('', '')\n{STATE}")
-    rig.ok("""
-        resize = torch.UntypedStorage.resize_
-        def interrupted(storage, size):
-            if os.getpid() == KERNEL and (size == 0) == lending: os.kill(KERNEL, signal.SIGINT)
-            return resize(storage, size)
-        torch.UntypedStorage.resize_ = interrupted
-    """)
-    for lending, expected in ((True, OLD), (False, NEW)):
-        rig.ok(f"lending = {lending}\nfresh = 0; del fresh")
-        assert "KeyboardInterrupt" in rig.run(f"%%cudaguard --lend\n{CELL}").error
-        assert verdict(rig) == expected
-    rig.ok("torch.UntypedStorage.resize_ = resize")
 
 
 def test_the_template_may_be_killed(rig):
@@ -181,6 +48,25 @@ def test_another_user_has_nothing_to_open(rig):
         status = os.stat(f"/proc/{worker.pid}/fd/{name}")
         writable = os.lstat(f"/proc/{worker.pid}/fd/{name}").st_mode & stat.S_IWUSR
         assert not (stat.S_ISREG(status.st_mode) and writable and status.st_nlink)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_user_is_refused(book):
+    def can_read(path):
+        head = ["head", "-c0", path]
+        return not subprocess.run(head, user=65534, group=65534, capture_output=True).returncode
+
+    book.ok("import torch\nsecret = torch.ones(2)")
+    book.run("%%cudaguard\nsecret += 1; secret[torch.tensor([5])]")  # leaves work on the shelf
+    processes = (book.pid, book.worker_pid())
+    links = [link for pid in processes for link in Path(f"/proc/{pid}/fd").iterdir()]
+    ours = [link for link in links if link.exists() and "memfd:ipycudaguard" in os.readlink(link)]
+    assert len(ours) >= 6
+    assert not any(map(can_read, ours))
+    book.home.chmod(0o755)
+    book.ok("!echo > public && chmod 644 public\n%cudaguard recover saved")
+    assert can_read(book.home / "public")
+    assert (book.home / "saved").exists() and not can_read(book.home / "saved")
 
 
 def test_floods_of_output_take_bounded_memory(book):

@@ -1,0 +1,29 @@
+"""How an exception is put in words. It needs no torch, so the kernel may use it at any time."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound=BaseException)
+_MOST_TEXT = 4000
+
+
+def text(error: BaseException) -> str:
+    try:
+        return str(error)[:_MOST_TEXT].strip()
+    except Exception:  # the user's own `__str__`
+        return ""
+
+
+def first_line(error: BaseException) -> str:
+    return text(error).partition("\n")[0][:300]
+
+
+def summary(error: BaseException) -> str:
+    return ": ".join(filter(None, (type(error).__name__, first_line(error))))
+
+
+def shown_as(error: _Error, lines: list[str]) -> _Error:
+    """Have IPython show these lines in place of the error's traceback."""
+    vars(error)["_render_traceback_"] = lines.copy
+    return error
