@@ -277,6 +277,8 @@ class Attempt:
     def _complete(self, report: Report, hand: Hand) -> None:
         used = hand.has_context or report.kind == "device" or health.has_context()
         report.state, report.gpu = "rolled_back", "usable" if used else "unused"
+        if health.context_error():  # by a proxy's call, or under MPS
+            report.gpu = "lost"
         if report.kind == "device" and "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
             report.notes.append("Under MPS, a fault can reach the kernel and other clients too.")
 

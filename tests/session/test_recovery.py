@@ -96,6 +96,13 @@ def test_recover_restart_restore(dead):
     assert dead.value("torch.ones(1, device='cuda').item()") == 1
 
 
+def test_a_report_says_when_the_kernels_context_died_with_the_cell():
+    with driver.kernel("cuda") as book:
+        book.ok("import os, torch\nrows, bad = (torch.tensor([n]).to(device) for n in (0, 5))")
+        book.ok("unguarded = (rows[bad].shape for _ in range(1))")
+        assert book.run("%%cudaguard\nnext(unguarded); os.abort()").report["gpu"] == "lost"
+
+
 def test_any_damage_is_found_and_nothing_is_restored(book, tmp_path):
     file = tmp_path / "my notes.recovery"
     book.ok("import numpy\nvalues, label = numpy.arange(300), 'kept'")
