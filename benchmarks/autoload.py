@@ -5,7 +5,6 @@ happens, inside a real kernel: the import hook's module, every call of the hook,
 """
 
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -45,12 +44,13 @@ launch_new_instance()
 """
 
 
-def measure(starts: int = 7) -> float:
-    """The median share of a kernel's start, from launch to first reply, that auto-load takes."""
-    return statistics.median(_share() for _ in range(starts))
+def measure(starts: int = 7) -> tuple[float, float]:
+    """The seconds of auto-load, and from launch to first reply, where their ratio is the median."""
+    runs = sorted((_start() for _ in range(starts)), key=lambda run: run[0] / run[1])
+    return runs[starts // 2]
 
 
-def _share() -> float:
+def _start() -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as home:
         manager = KernelManager(transport="ipc", ip=f"{home}/s", connection_file=f"{home}/c.json")
         assert manager.kernel_spec is not None
@@ -66,8 +66,4 @@ def _share() -> float:
         finally:
             client.stop_channels()
             manager.shutdown_kernel(now=True)
-        return float(Path(home, "spent").read_text()) / whole
-
-
-if __name__ == "__main__":
-    print(f"auto-load takes {measure():.2%} of a kernel's start")
+        return float(Path(home, "spent").read_text()), whole

@@ -1,6 +1,6 @@
 """Every speed figure, as ratios from one run through real kernels.
 
-python benchmarks/speed.py [--device cuda] [--only WORD ...]
+Each stands beside its target, and the exit status is 1 if one is missed.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -37,7 +37,30 @@ GIB = 1 << 30
 TENSORS = "import torch\ntensors = [torch.rand({count}, device=device) for _ in range(16)]"
 CHANGE = "tensors[3] += 1"
 
-Row = tuple[str, str, str]
+
+class Row(NamedTuple):
+    """`ours` over `theirs` must not exceed `most`. They are seconds, unless `unit` says so."""
+
+    what: str
+    ours: float
+    theirs: float
+    most: float | None
+    unit: str = "s"
+
+    @property
+    def missed(self) -> bool:
+        return self.most is not None and self.ours / self.theirs > self.most
+
+    def __str__(self) -> str:
+        target = "" if self.most is None else f"at most {ratio(self.most)}"
+        return (
+            f"{self.what:<58}{ratio(self.ours / self.theirs):<9}{target:<16}"
+            f"{'MISSED' * self.missed:<8}{self.ours:.3g} / {self.theirs:.3g} {self.unit}"
+        )
+
+
+def ratio(value: float) -> str:
+    return f"1/{1 / value:.3g}" if value < 0.5 else f"{value:.3g}×"
 
 
 def timed(book: Any, source: str) -> float:
@@ -68,18 +91,13 @@ def against_a_restart(device: str) -> Iterator[Row]:
     with driver.kernel(device) as book:
         book.ok(LOAD)
         book.ok(FORWARD)
-        trivial = median(book, TRIVIAL, 15)
-        yield "A trivial cell, warm", f"1/{base / trivial:.0f} of a restart", pair(trivial, base)
+        yield Row("A trivial cell, warm, to a restart", median(book, TRIVIAL, 15), base, 1 / 100)
         samples = []
         for _ in range(5):
             assert book.run("%%cudaguard\nos.abort()").report
             samples.append(median(book, FORWARD, 1, pause=1))
         after = statistics.median(samples)
-        yield (
-            "A forward pass, 1 s after a crash",
-            f"1/{base / after:.1f} of a restart",
-            pair(after, base),
-        )
+        yield Row("A forward pass 1 s after a crash, to a restart", after, base, 1 / 5)
 
 
 def against_pickle(device: str) -> Iterator[Row]:
@@ -88,26 +106,16 @@ def against_pickle(device: str) -> Iterator[Row]:
         alone = median(book, TRIVIAL, 15)
         book.ok(TENSORS.format(count=GIB // 64))
         beside = median(book, TRIVIAL, 15)
-        yield (
-            "A trivial cell beside 1 GiB",
-            f"{beside / alone:.2f}× without it",
-            pair(beside, alone),
-        )
+        yield Row("A trivial cell beside 1 GiB, to one without it", beside, alone, 1.3)
         guarded = median(book, f"%%cudaguard\n{CHANGE}", 5)
         there = "import cloudpickle\ncopy = cloudpickle.loads(cloudpickle.dumps(tensors))"
         back = "copy[3] += 1\ncopy = cloudpickle.loads(cloudpickle.dumps(copy))\ndel copy"
         pickled = median(book, f"{there}\n{back}", 3)
-        what = "One of 16 tensors changes, 1 GiB in all"
-        yield what, f"{pickled / guarded:.1f}× faster than cloudpickle", pair(guarded, pickled)
+        yield Row("One of 16 tensors changes, to cloudpickle", guarded, pickled, 1 / 3)
     if importlib.util.find_spec("kishu") is None:
-        yield "Kishu's checkpoint of that cell", "not measured", "pip install kishu"
+        print("Kishu is not installed, so its checkpoint is not measured.")
     else:
-        checkpoint = kishu(device)
-        yield (
-            "Kishu's checkpoint of that cell",
-            f"{checkpoint / guarded:.1f}× ours",
-            pair(checkpoint, guarded),
-        )
+        yield Row("The same cell, to Kishu's checkpoint", guarded, kishu(device), None)
 
 
 def kishu(device: str) -> float:
@@ -155,25 +163,23 @@ def scaling(device: str) -> Iterator[Row]:
         for size in (GIB // 10, GIB):
             book.ok(TENSORS.format(count=size // 64))
             times.append(median(book, f"%%cudaguard\n{CHANGE}", 5))
-        yield "Ten times the bytes", f"{times[1] / times[0]:.1f}× the time", pair(*times[::-1])
+        yield Row("Ten times the bytes", times[1], times[0], 12)
         for what, cell in (("one tensor", CHANGE), ("all", "for t in tensors: t += 1")):
             time.sleep(1)
             with peak_memory(book) as peak:
                 book.ok(f"%%cudaguard\n{cell}")
-            yield f"Peak extra host memory, {what} changed", f"{peak[0] / GIB:.2f}× the tensors", ""
+            yield Row(
+                f"Peak extra memory, {what} changed, to the tensors", peak[0] / GIB, 1, 2, "GiB"
+            )
         times = []
         for count in (100_000, 1_000_000):
             book.ok(f"rows = [{{'n': n, 'loss': n / 2}} for n in range({count})]")
             times.append(median(book, "%%cudaguard\nrows[7]['n'] += 1", 3, pause=3))
-        yield "Ten times the objects", f"{times[1] / times[0]:.1f}× the time", pair(*times[::-1])
+        yield Row("Ten times the objects", times[1], times[0], 12)
 
 
 def auto_load(device: str) -> Iterator[Row]:
-    yield "Auto-load", f"{autoload.measure():.2%} of a kernel's start", ""
-
-
-def pair(one: float, other: float) -> str:
-    return f"{one:.3f} s, {other:.3f} s"
+    yield Row("Auto-load, to a kernel's start", *autoload.measure(), 0.03)
 
 
 def main() -> None:
@@ -189,10 +195,13 @@ def main() -> None:
     options = parser.parse_args()
     if options.device == "cuda" and not gpu.real():
         parser.error("there is no GPU here, and timings of the simulated one mean nothing")
+    missed = False
     for group in groups:
         if group.__name__ in (options.only or [group.__name__]):
-            for what, ratio, seconds in group(options.device):
-                print(f"{what:<44}{ratio:<34}{seconds}", flush=True)
+            for row in group(options.device):
+                print(row, flush=True)
+                missed |= row.missed
+    sys.exit(missed)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ipycudaguard.state.replica import no_collection
+
 
 class Disconnected(BaseException):
     """The other process is gone. No handler for ordinary errors should swallow this."""
@@ -50,7 +52,8 @@ class Channel:
     def receive(self) -> Any:
         self.wait()
         try:
-            return self.connection.recv()
+            with no_collection():
+                return self.connection.recv()
         except (EOFError, OSError):
             raise Disconnected from None
 

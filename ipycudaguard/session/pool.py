@@ -68,7 +68,9 @@ class Pool:
         birth = Birth(options.blocking, options.fork, options.memfd, tool, environment)
         modules = self.watch.modules()
         if self.hand:
-            unknown = [name for name in modules.keys() - self.hand.modules if not is_own(name)]
+            new = modules.keys() - self.hand.modules
+            self.hand.modules |= new
+            unknown = [name for name in new if not is_own(name)]
             stale = options.fork and len(unknown) > _HEAVY_IMPORT
             if stale or self.hand.birth != birth or not self.hand.worker.is_alive():
                 self.retire()
@@ -85,7 +87,7 @@ class Pool:
                 launcher,
             )
             self.hand = Hand(Worker(self.template, order, options.memfd), self.watch, birth)
-        self.hand.modules.update(modules)
+            self.hand.modules.update(modules)
         return self.hand
 
     def retire(self) -> int | None:

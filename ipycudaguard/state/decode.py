@@ -117,19 +117,29 @@ class Delivery:
                 stack.pop()
             elif len(stack) > limit:
                 raise RecursionError("an object's pickle hook needs the object to make itself")
-            else:
+            elif not self._build_flat(*step):
                 stack.append(self._visit(*step))
+
+    def _build_flat(self, parent: int | str, index: int) -> bool:
+        """Build a list or a dict that holds only atoms, as most objects in a large graph do."""
+        name, _, content = self.parcel.records[index]
+        if name == "dict" and content and tuple not in map(type, content[0] + content[1]):
+            value: Any = dict(zip(*content, strict=True))
+        elif name == "list" and content and tuple not in map(type, content[0]):
+            value = content[0][:]
+        else:
+            return False
+        self.replica.table.parents.setdefault(index, parent)
+        self.replica.table.put(index, value)
+        self.replica.crossed(index, KINDS[name])
+        self.built.append(index)
+        return True
 
     def _visit(self, parent: int | str, index: int) -> Iterator[tuple[int | str, int]]:
         """Build one object, yielding each that must be built first."""
         objects, table = self._objects, self.replica.table
         name, args, content = self.parcel.records[index]
         table.parents.setdefault(index, parent)
-        if name in ("dict", "list") and content and not any(tuple in map(type, c) for c in content):
-            table.put(index, dict(zip(*content, strict=True)) if name == "dict" else content[0][:])
-            self.replica.crossed(index, KINDS[name])
-            self.built.append(index)
-            return  # it holds only atoms, as most objects in a large graph do
         yield from ((index, child) for child in references(args) if child not in objects)
         if index in objects:  # a cycle through a mutable argument has led back here
             return

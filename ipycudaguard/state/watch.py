@@ -96,6 +96,12 @@ def _function_print(function: types.FunctionType, depth: int) -> Any:
     return xxhash.xxh3_64_intdigest(marshal.dumps(code, 2)), prints, inner
 
 
+def _same_method(one: Any, other: Any) -> bool:
+    """A kernel binds the same method to `input` anew for every cell."""
+    methods = type(one) is type(other) is types.MethodType
+    return methods and one.__self__ is other.__self__ and one.__func__ is other.__func__
+
+
 class Snapshot:
     """One module's globals and its classes' attributes, as they were."""
 
@@ -111,8 +117,9 @@ class Snapshot:
         self._writers: dict[str, list[str]] = {}
 
     def is_current(self) -> bool:
-        now = gc.get_referents(*self.live.values())
-        return len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+        now, before = gc.get_referents(*self.live.values()), self._values
+        moved = itertools.compress(zip(now, before, strict=True), map(operator.is_not, now, before))
+        return len(now) == len(before) and all(itertools.starmap(_same_method, moved))
 
     def slots(self) -> Iterator[tuple[Path, Any]]:
         for owner, members in self.saved.items():

@@ -30,6 +30,7 @@ UNSAFE = (
     "_convert",
     "sparse",
     "_sparse",
+    *(["linalg_ldl_solve"] if torch.__version__ < "2.13" else []),
 )
 NEEDS_A_CARD = ("_cudnn", "_grouped_mm", "_scaled_grouped_mm")
 

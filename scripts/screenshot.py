@@ -1,4 +1,4 @@
-"""Make docs/report.png from the product itself: `python docs/screenshot.py [--dark]`.
+"""Make docs/report.png from the product itself: `python scripts/screenshot.py [--dark]`.
 
 It needs the `test` extra and Chromium, and uses a real GPU if there is one, else the simulated one.
 """
@@ -7,7 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).parents[1] / "docs"
 sys.path.insert(0, str(DOCS.parent / "tests"))
 
 from playwright.sync_api import expect  # noqa: E402
