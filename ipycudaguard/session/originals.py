@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import marshal
 import os
 import re
 import threading
@@ -18,7 +17,7 @@ from ipycudaguard.state import patches, settings
 from ipycudaguard.state.atlas import Atlas
 from ipycudaguard.state.calls import PROXY
 from ipycudaguard.state.decode import Parcel
-from ipycudaguard.state.encode import Probe, Walk
+from ipycudaguard.state.encode import Probe, Walk, canonical
 from ipycudaguard.state.kinds import Description, Inline, Record, Unmovable, is_a
 from ipycudaguard.state.lost import WAY_OUT
 from ipycudaguard.state.memory import Arena, Blob
@@ -101,7 +100,7 @@ class Originals(Replica):
             return False
         probe = Probe(self)
         now = probe.encode(probe.describe(self.table.objects[index]).content or ())
-        return marshal.dumps(now, 2) != marshal.dumps(content, 2)
+        return canonical(now) != canonical(content)
 
     def sizes(self, indexes: Any) -> Counter[str]:
         """The bytes of tensors and arrays, by the variable that reaches them first."""
@@ -191,9 +190,9 @@ class Shipment:
         records, digests = self.parcel.records, self.originals.digests
         hasher = xxhash.xxh3_128()
         for at in self._bound:
-            hasher.update(marshal.dumps(self.parcel.values[at], 2))
+            hasher.update(canonical(self.parcel.values[at]))
         for index in self._variables:
-            hasher.update(marshal.dumps((records[index], digests.get(index)), 2))
+            hasher.update(canonical((records[index], digests.get(index))))
         return hasher.intdigest()
 
     def _add(self, label: str, value: object) -> int:

@@ -137,13 +137,13 @@ class Probe(Walk):
     def digest(self, values: Sequence[Any], shallow: bool = False) -> int:
         """`shallow` does not look into strangers: it is enough to know that there are some."""
         self.strangers = {}
-        hasher = xxhash.xxh3_128(_bytes(self.encode(values)))
+        hasher = xxhash.xxh3_128(canonical(self.encode(values)))
         while self._queue and not shallow:
             _, value = self._queue.popleft()
             kind, args, content = self.describe(value)
-            hasher.update(_bytes([kind.name, self.encode(args), self.encode(content or ())]))
+            hasher.update(canonical([kind.name, self.encode(args), self.encode(content or ())]))
             if kind.memory:
-                hasher.update(_bytes(memory.digest(kind.memory(value))))
+                hasher.update(canonical(memory.digest(kind.memory(value))))
         self._queue.clear()
         return hasher.intdigest()
 
@@ -154,6 +154,21 @@ class Probe(Walk):
         return self.strangers[id(value)][0]
 
 
-def _bytes(encoded: Any) -> bytes:
-    # Version 2 writes equal values alike, whatever their identity, and tells 1 from True and 1.0.
-    return marshal.dumps(encoded, 2)
+def canonical(encoded: Any) -> bytes:
+    """Bytes that are equal just when the encoded values are."""
+    try:
+        # Version 2 writes equal values alike, whatever their identity, and tells 1 from True.
+        return marshal.dumps(encoded, 2)
+    except ValueError:  # it holds a string of 2 GiB, which marshal has no length field for
+        return marshal.dumps(_abridged(encoded), 2)
+
+
+def _abridged(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_abridged, value))
+    if type(value) is dict:
+        return {_abridged(key): _abridged(item) for key, item in value.items()}
+    if type(value) in (str, bytes) and len(value) > 1 << 20:
+        data = value.encode(errors="surrogatepass") if type(value) is str else value
+        return type(value).__name__, xxhash.xxh3_128_digest(data)
+    return value

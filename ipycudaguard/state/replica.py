@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import marshal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.state import memory
 from ipycudaguard.state.atlas import Atlas
 from ipycudaguard.state.decode import Delivery, Parcel
-from ipycudaguard.state.encode import Probe, Walk
+from ipycudaguard.state.encode import Probe, Walk, canonical
 from ipycudaguard.state.kinds import Description, Kind, Unmovable, is_flat
 from ipycudaguard.state.lost import LOST, Lost
 from ipycudaguard.state.memory import Arena
@@ -185,7 +184,7 @@ class Replica:
     def _sign(self, probe: Probe, index: int, before: Signature | None) -> Signature | None:
         value = self.table.objects[index]
         if is_flat(value) and id(value) not in self.atlas.carried:
-            return Signature(0, xxhash.xxh3_128_intdigest(marshal.dumps(value, 2)), False)
+            return Signature(0, xxhash.xxh3_128_intdigest(canonical(value)), False)
         kind, args, content = probe.describe(value)
         if kind.by_reference:
             return before

@@ -2,6 +2,8 @@
 
 import pytest
 
+from ipycudaguard.state.encode import canonical
+
 LIBRARY = """
 import collections, random, numpy as np, torch
 class Box: pass
@@ -63,3 +65,19 @@ def test_random_graphs_end_up_the_same(running, seed):
     assert not any(outcome.error for outcome in (*plain, *guarded))
     assert [note for outcome in guarded for note in outcome.notes] == []
     assert guarded[-1].stdout.splitlines() == plain[-1].stdout.splitlines()
+
+
+def test_a_change_is_found_beside_a_string_of_2_gib():
+    # Untouched zero pages cost nothing here, while moving them would take half a minute.
+    huge = bytes(2**31)
+    first, again, other, longer = (
+        canonical(graph)
+        for graph in (
+            [{"raw": huge}, 1],
+            [{"raw": bytes(2**31)}, 1],
+            [{"raw": huge}, True],
+            [{"raw": bytes(2**31 + 1)}, 1],
+        )
+    )
+    assert first == again
+    assert len({first, other, longer}) == 3
