@@ -16,10 +16,11 @@ class LostError(RuntimeError):
 class Lost:
     """Fails at any use, so that it is never mistaken for the object."""
 
-    __slots__ = ("__weakref__", "_path", "_quiet", "_what")
+    __slots__ = ("__weakref__", "_path", "_what")
 
     def __init__(self, what: str, quiet: bool = False) -> None:
-        self._what, self._quiet, self._path = what, quiet, "This object"
+        """`quiet` matters only in the record, which the worker reads to name its losses."""
+        self._what, self._path = what, "This object"
 
     def __repr__(self) -> str:
         return f"<{self._what}, lost with the guarded cell that made it>"

@@ -24,6 +24,7 @@ def test_the_template_may_be_killed(rig):
     for during in (False, True):
         worker = psutil.Process(rig.worker_pid())
         template = worker.parent()
+        assert template in rig.family()
         if during:
             kill = f"os.kill({template.pid}, 9); time.sleep(0.2)"
             assert rig.ok(f"%%cudaguard\n{kill}; survived = 1\nsurvived").result == "1"
