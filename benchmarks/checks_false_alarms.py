@@ -94,7 +94,7 @@ def compare(device, names, most):
                 counts["samples"] += 1
                 counts["reached_a_check"] += launches.total() > before
                 counts["fail_without_checks"] += isinstance(plain, Exception)
-                if agree(plain, checked, not op.has_nondeterministic_output):
+                if agree(plain, checked, not getattr(op, "has_nondeterministic_output", False)):
                     continue
                 stopped = isinstance(checked, GuardError) or "GuardError" in map(
                     str, checked if isinstance(checked, list) else ()

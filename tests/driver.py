@@ -165,6 +165,12 @@ def kernel(device="cpu", simulated_only=False, **env):
             manager.shutdown_kernel(now=True)
 
 
+# After set_default_device(None), torch 2.9.0's get_default_device() raises in every later notebook.
+_FORGET_DEFAULT_DEVICE = """import sys
+held = getattr(sys.modules.get("torch"), "_GLOBAL_DEVICE_CONTEXT", None)
+if getattr(held, "device_context", True) is None: del held.device_context"""
+
+
 class Fleet(ExitStack):
     """Kernels by device and name, each started on first use and emptied at every later one."""
 
@@ -176,7 +182,7 @@ class Fleet(ExitStack):
         if (device, name) not in self.kernels:
             self.kernels[device, name] = self.enter_context(kernel(device))
         found = self.kernels[device, name]
-        found.ok(f"%reset -f\n%cudaguard off\ndevice = {device!r}")
+        found.ok(f"{_FORGET_DEFAULT_DEVICE}\n%reset -f\n%cudaguard off\ndevice = {device!r}")
         return found
 
     def both(self, device, before=(), cells=(), after=""):

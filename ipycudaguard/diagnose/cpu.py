@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext, _device_constructors
 
 _LEGACY_TYPES = (
     "Bool",
@@ -34,6 +34,13 @@ def _mapped(device: Any) -> Any:
     return "cpu" if asks else device
 
 
+def _default_is_cuda() -> bool:
+    """`torch.get_default_device()` would make a tensor on the GPU to learn its index."""
+    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    devices = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
+    return bool(devices) and devices[-1].type == "cuda"
+
+
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -49,7 +56,7 @@ class _Mode(TorchFunctionMode):
             args = (args[0], args[1].replace("torch.cuda.", "torch."), *args[2:])
         if kwargs.get("device") is not None:
             kwargs["device"] = _mapped(kwargs["device"])
-        elif func in _device_constructors() and torch.get_default_device().type == "cuda":
+        elif func in _device_constructors() and _default_is_cuda():
             kwargs["device"] = "cpu"
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False

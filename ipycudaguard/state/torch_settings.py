@@ -126,6 +126,12 @@ def _get_default_device(torch: Any) -> Any:
     return context and context.device
 
 
+def _set_default_device(torch: Any, device: Any) -> None:
+    torch.set_default_device(device)
+    if device is None:  # torch 2.9.0 leaves a None there, on which get_default_device() raises
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context
+
+
 def _set_if_changed(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Row:
     return get, lambda torch, value: get(torch) == value or put(torch, value)
 
@@ -169,9 +175,7 @@ ROWS: dict[str, Row] = {
     "torch's default dtype": _set_if_changed(
         lambda torch: torch.get_default_dtype(), lambda torch, v: torch.set_default_dtype(v)
     ),
-    "torch's default device": _set_if_changed(
-        _get_default_device, lambda torch, device: torch.set_default_device(device)
-    ),
+    "torch's default device": _set_if_changed(_get_default_device, _set_default_device),
     "the current CUDA device": _set_if_changed(
         _current_device, lambda torch, index: torch.cuda.set_device(index)
     ),

@@ -45,10 +45,11 @@ _FUNCTION_HOLDERS: dict[type, tuple[str, ...]] = {
 }
 # The interpreter and the import system write these.
 _BOOKKEEPING = frozenset(
-    """__abstractmethods__ __annotations__ __builtins__ __cached__ __dict__ __doc__ __file__
-    __loader__ __name__ __package__ __path__ __slotnames__ __spec__ __warningregistry__ __weakref__
+    """__abstractmethods__ __annotations__ __builtins__ __cached__ __dict__ __file__ __loader__
+    __name__ __package__ __path__ __slotnames__ __spec__ __warningregistry__ __weakref__
     _abc_impl""".split()  # noqa: SIM905
 )
+_LIBRARY_BOOKKEEPING = _BOOKKEEPING | {"__doc__"}
 
 
 def _version_counter(mapping: dict[Any, Any]) -> ctypes.c_uint64:
@@ -107,6 +108,8 @@ class Snapshot:
 
     def __init__(self, name: str, module: types.ModuleType) -> None:
         self.module, self.own, members = module, is_own(name), module_dict(module)
+        # The user edits docstrings. A library only decorates its own, in each process alike.
+        self._ignored = _BOOKKEEPING if self.own else _LIBRARY_BOOKKEEPING
         self.live: dict[Path, dict[str, Any]] = {(name,): members}
         for key, value in list(members.items()):
             patchable = is_a(value, type) and not value.__flags__ & _IMMUTABLE_TYPE
@@ -124,14 +127,14 @@ class Snapshot:
     def slots(self) -> Iterator[tuple[Path, Any]]:
         for owner, members in self.saved.items():
             for name, value in members.items():
-                if type(name) is str and name not in _BOOKKEEPING:
+                if type(name) is str and name not in self._ignored:
                     yield (*owner, name), value
 
     def changes(self) -> Iterator[tuple[Path, Any, Any]]:
         """Each slot that holds something else now, with its old and its new value."""
         for owner, live in self.live.items():
             saved = self.saved[owner]
-            for name in {*saved, *live} - _BOOKKEEPING:
+            for name in {*saved, *live} - self._ignored:
                 old, new = saved.get(name, MISSING), live.get(name, MISSING)
                 if old is not new and type(name) is str:
                     yield (*owner, name), old, new

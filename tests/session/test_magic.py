@@ -72,8 +72,10 @@ def test_the_manual_names_every_flag(book):
 @pytest.mark.parametrize("magic", ["%%cudaguard --inline\n", "%%time\n%%cudaguard --inline\n"])
 def test_inline_reports_and_keeps(best_book, magic):
     best_book.ok(TABLE)
+    # The %%time of older IPython shows an error and then passes, whatever the cell.
+    status = best_book.run("%%time\n1 / 0").status if "%%time" in magic else "error"
     failed = best_book.run(f"{magic}done = 1\ntable(ids)")
-    assert (failed.status, failed.report["state"]) == ("error", "kept")
+    assert (failed.status, failed.report["state"]) == (status, "kept")
     assert failed.report["offender"]["seen"] == [1, 7]
     assert best_book.value("done, table(ids % 4).isfinite().all().item()") == (1, True)
 

@@ -42,7 +42,8 @@ def test_a_check_names_the_token(loaded):
     assert (offender["valid"], offender["seen"][1]) == ([0, 50256], 50257)
     assert offender["bad_count"] == len(padding) > 0
     assert [example["position"] for example in offender["examples"]] == padding
-    assert (report["state"], report["gpu"]) == ("rolled_back", "usable")
+    assert report["state"] == "rolled_back"
+    assert report["gpu"] == {"cuda": "usable", "cpu": "unused"}[gpu.best()]
     assert loaded.value("__import__('ipycudaguard').last_report().headline") == report["headline"]
     assert_intact(loaded)
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import driver
+import gpu
 from session.traps import CELL, NEW, OLD, STATE, footprint, rigged, verdict
 
 
@@ -43,8 +44,8 @@ def test_a_worker_that_dies_while_idle_is_replaced(rig):
 
 def test_another_user_has_nothing_to_open(rig):
     worker = psutil.Process(rig.worker_pid())
-    for process in rig.family():
-        assert not [socket for socket in process.net_connections("all") if socket.laddr]
+    family = {process.pid for process in rig.family()}
+    assert not [s for s in psutil.net_connections("all") if s.pid in family and s.laddr]
     for name in os.listdir(f"/proc/{worker.pid}/fd"):
         status = os.stat(f"/proc/{worker.pid}/fd/{name}")
         writable = os.lstat(f"/proc/{worker.pid}/fd/{name}").st_mode & stat.S_IWUSR
@@ -184,6 +185,7 @@ def test_without_fork_or_memfd(rig):
 
 
 def test_an_import_that_touches_the_driver_is_left_to_the_worker(rig, tmp_path):
+    gpu.require(simulated_only=True)
     site = tmp_path / "site-packages"
     site.mkdir()
     record = "import os; born = os.getpid()\n"

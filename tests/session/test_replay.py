@@ -94,12 +94,30 @@ def test_a_trace_reads_an_unknown_kernels_operands(book, asserts):
 
 
 def test_cpu_maps_the_state_and_every_request(book):
+    gpu.require()
     cell = "ids = torch.tensor([3, 50]).cuda().to('cuda:0')\nprint(ids.device, table.weight.device)"
     book.run(f"%%cudaguard --no-checks\n{cell}\ntable(ids)")
     replayed = book.run("%cudaguard replay --cpu")
     assert replayed.stdout == "cpu cpu\n"
     assert replayed.report["offender"]["seen"] == [3, 50]
     assert replayed.report["replay"] == {"mode": "cpu", "verdict": "reproduced"}
+
+
+@pytest.mark.parametrize(
+    ("choice", "device"),
+    [("'cuda'", "cpu"), ("'cuda:0'", "cpu"), ("'meta'", "meta"), ("None", "cpu")],
+)
+def test_cpu_maps_the_default_device(book, choice, device):
+    cell = f"torch.set_default_device({choice})\nprint(torch.ones(1).device, flush=True)"
+    book.run(f"%%cudaguard\n{cell}\nctypes.string_at(0)")
+    assert book.run("%cudaguard replay --cpu").stdout == f"{device}\n"
+
+
+def test_a_rolled_back_default_device_is_forgotten(book):
+    book.ok("bad = torch.tensor([50], device=device)")
+    failed = book.run("%%cudaguard\ntorch.set_default_device('meta')\ntable(bad)")
+    assert failed.report["state"] == "rolled_back"
+    assert book.ok("%%cudaguard\ntorch.get_default_device().type").result == "'cpu'"
 
 
 def test_an_ordinary_error_of_a_plain_cell_gets_shapes(book):

@@ -26,8 +26,10 @@ def test_guarded_is_plain_or_loud(running, name):
 def test_a_module_edited_under_autoreload(running, tmp_path):
     def version(number):
         source = f"""
+            "Edition {number}"
             SEEN = []
             class Net:
+                "Net {number}"
                 def forward(self): return {number}
             def scale(x, by={number}): SEEN.append(x); return x * by
             {"def extra(): return 'new'" if number > 1 else ""}
@@ -37,6 +39,7 @@ def test_a_module_edited_under_autoreload(running, tmp_path):
         return f"path.write_text({textwrap.dedent(source)!r}); {touch}"
 
     use = "print(net.forward(), scale(5), edited.SEEN, type(net) is edited.Net, dir(edited))"
+    use += "; print(edited.__doc__, net.__doc__)"
     shown = []
     for name, magic in (("plain", ""), ("", "%%cudaguard\n")):
         book = running.get("cpu", name)
