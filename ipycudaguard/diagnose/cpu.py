@@ -36,7 +36,7 @@ def _mapped(device: Any) -> Any:
 
 def _default_is_cuda() -> bool:
     """`torch.get_default_device()` would make a tensor on the GPU to learn its index."""
-    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = _get_current_function_mode_stack()
     devices = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
     return bool(devices) and devices[-1].type == "cuda"
 

@@ -108,6 +108,8 @@ def test_cpu_maps_the_state_and_every_request(book):
     [("'cuda'", "cpu"), ("'cuda:0'", "cpu"), ("'meta'", "meta"), ("None", "cpu")],
 )
 def test_cpu_maps_the_default_device(book, choice, device):
+    if "cuda" in choice:
+        gpu.require()
     cell = f"torch.set_default_device({choice})\nprint(torch.ones(1).device, flush=True)"
     book.run(f"%%cudaguard\n{cell}\nctypes.string_at(0)")
     assert book.run("%cudaguard replay --cpu").stdout == f"{device}\n"
