@@ -123,7 +123,6 @@ class Shipment:
         self.originals, self.comparison = originals, comparison
         self.namespace, self.atlas = originals.namespace, originals.atlas
         self.walk, self.parcel, self.bindings = Walk(originals), Parcel(), Bindings()
-        self.walk.observe = self._observe
         self.atlas.on_own_module = self._own_module
         self._deleted: set[str] = set()
         self._variables: list[int] = []
@@ -171,7 +170,7 @@ class Shipment:
 
     def mark_variables(self) -> None:
         """What has been gathered up to here is what `digest` covers."""
-        self.walk.drain()
+        self.walk.drain(self._observe)
         self._variables = list(self.walk.records)
         self._bound = list(self.bindings.variables.values())
 
@@ -180,7 +179,7 @@ class Shipment:
             self.bindings.settings[name] = self._add(name, settings.freeze(value))
 
     def finish(self) -> None:
-        self.walk.drain()
+        self.walk.drain(self._observe)
         unsent = self._deleted - self.originals.sent.keys()
         self.bindings.deleted = sorted(unsent & self.namespace.keys())
         self.originals.owners |= self.walk.owners

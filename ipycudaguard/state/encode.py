@@ -16,6 +16,8 @@ from ipycudaguard.state.reducers import describe
 if TYPE_CHECKING:
     from ipycudaguard.state.replica import Replica
 
+Observer = Callable[[Any, Description], None]
+
 
 class Walk:
     """One pass over the objects that the other process does not know yet."""
@@ -25,8 +27,6 @@ class Walk:
         self.records: dict[int, Record] = {}
         self.owners: dict[int, Kind] = {}
         self.settled = False
-        # Called with each description, so that code can draw in the variables that it names.
-        self.observe: Callable[[Any, Description], None] | None = None
         self._queue: deque[tuple[int, Any]] = deque()
         self._parent: int | str = ""
         self._asking: list[object] = []
@@ -58,18 +58,19 @@ class Walk:
             encoded.append(value)
         return encoded
 
-    def drain(self) -> None:
+    def drain(self, observe: Observer | None = None) -> None:
+        """`observe` sees each description, so that code can draw in the variables that it names."""
         waiting: list[tuple[int, int, Any]] = []
         while self._queue or waiting:
             if not self._queue:
                 self.settled = True
                 for _, index, value in sorted(waiting, key=lambda entry: entry[:2]):
-                    self._record(index, value)
+                    self._record(index, value, observe)
                 waiting, self.settled = [], False
                 continue
             index, value = self._queue.popleft()
             try:
-                self._record(index, value)
+                self._record(index, value, observe)
             except Later as later:
                 waiting.append((later.rank, index, value))
 
@@ -106,7 +107,7 @@ class Walk:
         self._queue.append((index, value))
         return index
 
-    def _record(self, index: int, value: object) -> None:
+    def _record(self, index: int, value: object, observe: Observer | None) -> None:
         description = self.replica.divert(value, self) or self.describe(value)
         kind, args, content = description
         self.replica.crossed(index, kind)
@@ -119,8 +120,8 @@ class Walk:
         if kind.memory:
             self.owners[index] = kind
         self.table.note_owner(index, kind)
-        if self.observe:
-            self.observe(value, description)
+        if observe:
+            observe(value, description)
 
 
 class Probe(Walk):
