@@ -259,6 +259,7 @@ class Attempt:
         if (kept := self._sharing.not_rolled_back()) and outcome.report:
             names = ", ".join(f"`{name}`" for name in kept)
             outcome.report.notes.append(f"Not rolled back, since the kernel worked on it: {names}.")
+        self._originals.atlas.on_own_module = lambda name: None  # or the shelf holds the snapshot
         if outcome.parcel:
             if cell := self._shipment and self.plan.cells[0]:
                 outcome.imports += sorted(reach.mentions(cells.code_of(self.shell, cell)).imports)

@@ -111,7 +111,6 @@ class Originals(Replica):
 
     def release(self) -> None:
         """Hold nothing, even if a traceback still holds this object."""
-        self.atlas.on_own_module = lambda name: None
         self.table.objects.clear()
         vars(self).clear()
 

@@ -115,6 +115,7 @@ class Work:
     def release(self) -> None:
         self.originals.release()
         self.arena.clear()
+        self.parcel.records.clear()  # a traceback may hold the outcome
         vars(self).clear()
 
     def _digests(self) -> dict[str, int]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import marshal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -36,6 +38,21 @@ class Parcel:
         self.labels.append(label)
         self.values.append(encoded)
         return len(self.values) - 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """pickle would memoize every record, in a table that outgrows the processor's caches."""
+        rest = (self.labels, self.updates, self.blobs)
+        try:
+            return _unmarshal, (marshal.dumps((self.values, self.records)), *rest)
+        except ValueError:  # a string of 2 GiB
+            return Parcel, (self.values, self.labels, self.records, self.updates, self.blobs)
+
+
+def _unmarshal(
+    data: bytes, labels: list[str], updates: list[int], blobs: dict[int, Blob]
+) -> Parcel:
+    values, records = marshal.loads(data)
+    return Parcel(values, labels, records, updates, blobs)
 
 
 def references(encoded: list[Any] | None) -> Iterator[int]:
@@ -81,8 +98,7 @@ class Delivery:
         ]
         for index in filter(parcel.records.__contains__, parcel.updates):
             starts += [(index, child) for child in references(parcel.records[index][2])]
-        starts += [("", index) for index in parcel.records]
-        for parent, index in starts:
+        for parent, index in itertools.chain(starts, zip(itertools.repeat(""), parcel.records)):
             if index not in self._objects:
                 self._build(parent, index)
             elif parent and isinstance(parent, str) and index in parcel.records:

@@ -12,11 +12,13 @@ import xxhash
 from ipycudaguard.state import memory
 from ipycudaguard.state.kinds import ATOMS, Description, Inline, Kind, Later, Record, Unmovable
 from ipycudaguard.state.reducers import describe
+from ipycudaguard.state.reducers.containers import DICT
 
 if TYPE_CHECKING:
     from ipycudaguard.state.replica import Replica
 
 Observer = Callable[[Any, Description], None]
+_NO_ARGS: list[Any] = []  # records are never written to, so they may share their parts
 
 
 class Walk:
@@ -30,6 +32,7 @@ class Walk:
         self._queue: deque[tuple[int, Any]] = deque()
         self._parent: int | str = ""
         self._asking: list[object] = []
+        self._keys: list[Any] = []
         self._known = self.table.indexes.get
 
     def root(self, label: str, value: object) -> Any:
@@ -112,16 +115,24 @@ class Walk:
         kind, args, content = description
         self.replica.crossed(index, kind)
         self._parent = index
-        self.records[index] = (
-            kind.name,
-            self.encode(args),
-            None if content is None else self.encode(content),
-        )
+        made_from = self.encode(args) if args else _NO_ARGS
+        filling = None if content is None else self.encode(content)
+        if kind is DICT and filling:
+            filling[0] = self._shared_keys(filling[0])
+        self.records[index] = (kind.name, made_from, filling)
         if kind.memory:
             self.owners[index] = kind
         self.table.note_owner(index, kind)
         if observe:
             observe(value, description)
+
+    def _shared_keys(self, keys: list[Any]) -> list[Any]:
+        """Rows come in runs with the same keys, and one list serves them all."""
+        if keys == self._keys:
+            return self._keys
+        if all(type(key) is str for key in keys):  # among numbers, equal does not mean same
+            self._keys = keys
+        return keys
 
 
 class Probe(Walk):

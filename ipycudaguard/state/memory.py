@@ -32,12 +32,12 @@ class Memory(Protocol):
 
 
 class HostMemory:
-    """Bytes that the CPU can address. `owner` keeps them alive."""
+    """Bytes that the CPU can address. `owner` keeps them alive, unaided if they are `owned`."""
 
     device = "cpu"
 
-    def __init__(self, owner: object, address: int, size: int) -> None:
-        self.owner, self.address, self.size = owner, address, size
+    def __init__(self, owner: object, address: int, size: int, owned: bool = False) -> None:
+        self.owner, self.address, self.size, self.owned = owner, address, size, owned
 
     def view(self) -> memoryview:
         # By address, since Tensor.numpy() would leave the storage unresizable for good.

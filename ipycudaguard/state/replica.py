@@ -102,14 +102,21 @@ class Replica:
     def pack(
         self, roots: Iterable[tuple[str, Any]], arena: Arena, updated: Sequence[int] = ()
     ) -> Parcel:
+        walk, parcel = self.outline(roots, updated)
+        self.stow(walk, parcel, arena)
+        return parcel
+
+    def outline(
+        self, roots: Iterable[tuple[str, Any]], updated: Sequence[int]
+    ) -> tuple[Walk, Parcel]:
+        """A finished walk, and a parcel that still lacks its records and bytes."""
         walk, parcel = Walk(self), Parcel(updates=list(updated))
         for label, value in roots:
             parcel.add(label, walk.root(label, value))
         for index in updated:
             walk.update(index)
         walk.drain()
-        self.stow(walk, parcel, arena)
-        return parcel
+        return walk, parcel
 
     def stow(self, walk: Walk, parcel: Parcel, arena: Arena) -> None:
         """Complete a parcel with a finished walk's records and bytes."""

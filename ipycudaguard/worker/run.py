@@ -22,6 +22,7 @@ from ipycudaguard.state.provenance import COMPILER_GLOBALS
 from ipycudaguard.state.replica import no_collection
 from ipycudaguard.state.watch import MISSING
 from ipycudaguard.worker import tracebacks
+from ipycudaguard.worker.backlog import Backlog
 from ipycudaguard.worker.copies import Copies
 from ipycudaguard.worker.messages import Cell, Job, Outcome
 from ipycudaguard.worker.mirror import Mirror
@@ -45,6 +46,8 @@ class Run:
     def __init__(self, job: Job, shell: WorkerShell, mirror: Mirror, copies: Copies) -> None:
         self.job, self.shell, self.mirror, self.copies = job, shell, mirror, copies
         self.namespace = shell.user_ns
+        self._link, self._arenas = copies.link, (copies.outbound, copies.inbound)
+        self._backlog: Backlog | None = None
         self.outcome = Outcome("ok")
         self._stock = dict(self.namespace)
         self._settings: dict[str, int] = {}
@@ -75,6 +78,25 @@ class Run:
         committed = outcome.parcel and not outcome.report
         outcome.reusable = bool(committed and not self._left_threads())
         return outcome
+
+    @property
+    def cleans_up_first(self) -> bool:
+        """Whether to let go of the copies before `deliver`, so that few bytes are held twice."""
+        parcel = self.outcome.parcel
+        if not (parcel and self.outcome.reusable and self._backlog and self._backlog.is_large):
+            return False
+        # What stays behind may run code as it goes, as a generator runs its `finally`.
+        return all(kind != LOST.name for kind, _, _ in parcel.records.values())
+
+    def deliver(self) -> None:
+        """Write the bytes that `perform` has held back."""
+        outcome, backlog, self._backlog = self.outcome, self._backlog, None
+        try:
+            if backlog and outcome.parcel:
+                with self._progress():
+                    backlog.write()
+        except Exception as error:
+            outcome.parcel, outcome.problem, outcome.reusable = None, summary(error), False
 
     def clean_up(self) -> None:
         """Leave the worker as it was before the job, holding nothing of the notebook's."""
@@ -195,9 +217,14 @@ class Run:
         outcome.results = [add("_", result) for result in self.shell.results]
         if error:
             outcome.error = add(_ERROR, Inline((error, tracebacks.frames(error, self.namespace))))
-        outcome.parcel = parcel = copies.pack(roots, copies.inbound, updated)
+        walk, parcel = copies.outline(roots, updated)
+        outcome.parcel, parcel.records = parcel, walk.records
+        self._backlog = backlog = Backlog(parcel, copies.inbound)
         unsent = [i for i in copies.owners if i not in parcel.records and i in copies.signatures]
-        parcel.updates[:0] = [i for i in unsent if copies.stow_bytes(i, parcel, copies.inbound)]
+        copies.owners |= walk.owners
+        for index in walk.owners:
+            backlog.add(copies, index)
+        parcel.updates[:0] = [index for index in unsent if backlog.add(copies, index)]
         self._note_losses()
 
     def _note_losses(self) -> None:
@@ -240,16 +267,15 @@ class Run:
             nonlocal moved, told
             moved += size
             if time.monotonic() - told > 0.25:
-                self.copies.link.call("moved", moved)
+                self._link.call("moved", moved)
                 moved, told = 0, time.monotonic()
 
-        arenas = (self.copies.outbound, self.copies.inbound)
-        for arena in arenas:
+        for arena in self._arenas:
             arena.on_progress = advance
         try:
             yield
         finally:
-            for arena in arenas:
+            for arena in self._arenas:
                 arena.on_progress = lambda size: None
 
 

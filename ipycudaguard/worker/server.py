@@ -69,8 +69,13 @@ class Server:
             None, "call", "", (cls, *args), kwargs
         )
         self.link.begin()
-        self.last = Run(job, _shell, _mirror, copies)
-        outcome = self.last.perform()
+        self.last = run = Run(job, _shell, _mirror, copies)
+        outcome = run.perform()
+        if run.cleans_up_first:
+            self.link.end()  # no destructor may reach the kernel
+            self.clean_up()
+            self.link.begin()
+        run.deliver()
         self.link.end()
         if outcome.reusable and outcome.used_cuda:
             self.clean_up()  # the kernel may need this room on the card for the results

@@ -130,3 +130,50 @@ def test_cgroup_limits_count(tmp_path, files, free):
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(f"{text}\n")
     assert room.group_room(tmp_path) == free
+
+
+LARGE = """
+import numpy as np, os, resource, torch
+blocks = [torch.zeros(5_000_000) for _ in range(8)] + [np.zeros(2_000_000)]
+view = blocks[0][:2]
+def swapped():
+    try: yield
+    finally: blocks[1].fill_(-1)
+"""
+ADD = "for block in blocks: block += 1\nfresh = blocks[2] * 2"
+SEEN = "{float(end) for block in blocks for end in (block.min(), block.max())}, view.tolist()"
+
+
+@pytest.mark.parametrize("also", ["", "left = swapped(); next(left)"])
+def test_large_results_are_those_of_the_cells_last_line(book, also):
+    book.ok(LARGE)
+    book.ok(f"%%cudaguard\n{ADD}\n{also}")
+    assert book.value(f"{SEEN}, fresh.unique().tolist()") == ({1}, [1, 1], [2])
+
+
+def test_large_results_that_cannot_be_written_change_nothing(book):
+    book.ok(LARGE)
+    failed = book.run(f"%%cudaguard\n{ADD}\nresource.setrlimit(resource.RLIMIT_FSIZE, (10**8, -1))")
+    assert "could not be brought back" in failed.error
+    assert book.value(f"{SEEN}, 'fresh' in dir()") == ({0}, [0, 0], False)
+    book.ok(f"%%cudaguard\n{ADD}")
+    assert book.value(SEEN) == ({1}, [1, 1])
+
+
+def test_a_write_after_the_last_line_is_not_taken_for_a_result(book):
+    book.ok(LARGE)
+    late = "import weakref; weakref.finalize(fresh, blocks[1].fill_, -1);"
+    failed = book.run(f"%%cudaguard\n{ADD}\n{late}")
+    assert "written to after the cell had ended" in failed.error
+    assert book.value(SEEN) == ({0}, [0, 0])
+
+
+@pytest.mark.parametrize("ending", ["", "1 / 0", "os.abort()", "copies = [*map(dict, rows)]"])
+def test_a_snapshot_is_freed_without_the_collector(book, ending):
+    book.ok("import gc, os\nrows = [{'n': n} for n in range(20_000)]")
+    book.ok("%%cudaguard\npass")
+    book.ok("gc.collect(); gc.disable(); before = len(gc.get_objects())")
+    book.run(f"%%cudaguard\nrows[0]['n'] += 1\n{ending}")
+    grown = book.value("len(gc.get_objects()) - before")
+    book.ok("gc.enable()")
+    assert grown < 10_000

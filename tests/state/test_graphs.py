@@ -81,3 +81,9 @@ def test_a_change_is_found_beside_a_string_of_2_gib():
     )
     assert first == again
     assert len({first, other, longer}) == 3
+
+
+def test_rows_keep_keys_that_are_equal_but_not_the_same(running):
+    rows = "rows = [{key: n} for n, key in enumerate(['a', 'a', 1, True, 1.0, 0.0, -0.0, 'a'])]"
+    cells = ["print(rows); made = [dict(row) for row in rows]; rows[1]['b'] = 2"]
+    running.assert_same("cpu", [rows], cells, "print(rows, made)")

@@ -31,7 +31,8 @@ def _extent(shape: Any, strides: Any, itemsize: int) -> tuple[int, int]:
 
 def _memory(array: Array) -> HostMemory:
     before, size = _extent(array.shape, array.strides, array.itemsize)
-    return HostMemory(array, _address(array) - before, size)
+    owned = type(array) is np.ndarray and array.flags.owndata
+    return HostMemory(array, _address(array) - before, size, owned)
 
 
 def _address(array: Array) -> int:

@@ -56,7 +56,7 @@ class DeviceMemory:
 
 def _memory(storage: torch.UntypedStorage) -> Memory:
     if storage.device.type == "cpu":
-        return HostMemory(storage, storage.data_ptr(), storage.nbytes())
+        return HostMemory(storage, storage.data_ptr(), storage.nbytes(), storage.resizable())
     return DeviceMemory(storage)
 
 
