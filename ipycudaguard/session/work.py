@@ -47,7 +47,8 @@ class Work:
     def commit(self, interrupts: Interrupts) -> None:
         """Apply everything, or raise GuardRefused and change nothing. Hold interrupts around it."""
         originals, outcome = self.originals, self.outcome
-        early, known = settings.capture(settings.EARLY), set(originals.table.objects)
+        early, objects = settings.capture(settings.EARLY), originals.table.objects
+        new = [index for index in self.parcel.records if index not in objects]
         delivery = Delivery(originals, self.parcel, self.arena)
         escape = functools.partial(interrupts.raising, after=1)  # an import or a hook may hang
         with no_collection():
@@ -58,7 +59,7 @@ class Work:
                     delivery.stage()
             except BaseException as error:
                 settings.apply(settings.EARLY, early)
-                originals.forget(originals.table.objects.keys() - known)
+                originals.forget(filter(objects.__contains__, new))
                 raise GuardRefused(
                     f"The cell's results could not be brought back ({summary(error)}). "
                     f"{UNCHANGED} `%cudaguard keep` tries again."

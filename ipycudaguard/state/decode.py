@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Once one object has been updated there is no way back, so nothing in a hook stops the rest.
 _HOOK_ERRORS = (Exception, SystemExit, KeyboardInterrupt)
+_SPENT: dict[str, Record] = {name: (name, [], None) for name in ("dict", "list")}
 
 
 @dataclass
@@ -149,6 +150,8 @@ class Delivery:
         self.replica.table.put(index, value)
         self.replica.crossed(index, KINDS[name])
         self.built.append(index)
+        if self.replica.spends_records:  # the next object reuses its memory
+            self.parcel.records[index] = _SPENT[name]
         return True
 
     def _visit(self, parent: int | str, index: int) -> Iterator[tuple[int | str, int]]:

@@ -56,6 +56,8 @@ class Replica:
 
     # Whether this process keeps its objects after sending them, as the kernel does.
     stays = False
+    # Whether a parcel is unpacked only once here, so that it may be used up.
+    spends_records = False
 
     def __init__(self, atlas: Atlas) -> None:
         self.atlas, self.table = atlas, Table()

@@ -22,6 +22,8 @@ from ipycudaguard.worker.proxy import SPECIAL_METHODS, Proxy, proxy_class
 
 
 class Copies(Replica):
+    spends_records = True
+
     def __init__(self, atlas: Atlas, link: Link, outbound: Arena, inbound: Arena) -> None:
         super().__init__(atlas)
         self.link, self.outbound, self.inbound = link, outbound, inbound
