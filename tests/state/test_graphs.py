@@ -2,6 +2,7 @@
 
 import pytest
 
+import gpu
 from ipycudaguard.state.encode import canonical
 
 LIBRARY = """
@@ -61,7 +62,7 @@ AFTER = f"{MUTATE}\nfor pair in zip(everything, graphs): print(picture(pair, {{}
 @pytest.mark.parametrize("seed", range(8))
 def test_random_graphs_end_up_the_same(running, seed):
     before = [LIBRARY, BUILD.format(seed=seed)]
-    plain, guarded = running.both("cuda", before, [MUTATE, MUTATE], AFTER)
+    plain, guarded = running.both(gpu.best(), before, [MUTATE, MUTATE], AFTER)
     assert not any(outcome.error for outcome in (*plain, *guarded))
     assert [note for outcome in guarded for note in outcome.notes] == []
     assert guarded[-1].stdout.splitlines() == plain[-1].stdout.splitlines()
