@@ -88,3 +88,9 @@ def test_rows_keep_keys_that_are_equal_but_not_the_same(running):
     rows = "rows = [{key: n} for n, key in enumerate(['a', 'a', 1, True, 1.0, 0.0, -0.0, 'a'])]"
     cells = ["print(rows); made = [dict(row) for row in rows]; rows[1]['b'] = 2"]
     running.assert_same("cpu", [rows], cells, "print(rows, made)")
+
+
+def test_only_a_key_that_is_an_id_follows_its_object(running):
+    before = ["row = [1]; near = id(row) + 8; seen = {id(row): 'row', near: 'near'}"]
+    show = "print(seen.get(id(row)), seen.get(near), len(seen))"
+    running.assert_same("cpu", before, [f"{show}; seen[near] += '!'"], show)
