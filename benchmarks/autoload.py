@@ -27,10 +27,10 @@ def timed(function):
             spent += time.perf_counter() - start
     return call
 
-sys.meta_path.remove(sys.modules.pop("_ipycudaguard_autoload")._Watcher)
+sys.meta_path.remove(sys.modules.pop("_ipycudaguard_autoload")._shell_watcher)
 hook = timed(__import__)("_ipycudaguard_autoload")
 hook.install()
-hook._Watcher.find_spec = timed(hook._Watcher.find_spec)
+hook._shell_watcher.find_spec = timed(hook._shell_watcher.find_spec)
 load = timed(hook._load)
 
 def load_and_record(manager):

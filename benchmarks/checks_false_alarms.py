@@ -1,7 +1,8 @@
 """Runs PyTorch's own valid samples with and without checks, forward and backward, and compares.
 
-    python benchmarks/checks_false_alarms.py [--device cuda] [--most N] [OP ...]
+    python benchmarks/checks_false_alarms.py [--device cuda] [--protection] [--most N] [OP ...]
 
+`--protection` checks as in a plain cell, and not as under `checks()`.
 `--most` takes a seeded choice of each op's samples. The exit status is 1 if any sample differs.
 """
 
@@ -16,9 +17,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-from ipycudaguard.checks import wrapping
-from ipycudaguard.diagnose.guard import checking
-from ipycudaguard.report import GuardError
+from ipycudaguard.checks.tally import tally
+from ipycudaguard.checks.wrapping import Checks, wrapped
 
 
 def copied(value):
@@ -53,7 +53,7 @@ def gradient(leaf, results):
 
 def agree(plain, checked, exact):
     if isinstance(plain, Exception) or isinstance(checked, Exception):
-        return type(plain) is type(checked)
+        return type(plain) is type(checked) and str(plain) == str(checked)
     if len(plain) != len(checked):
         return False
     for one, other in zip(plain, checked, strict=True):
@@ -70,48 +70,46 @@ def agree(plain, checked, exact):
     return True
 
 
-def compare(device, names, most):
-    counts, launches = Counter(samples=0, false_alarms=0, different=0), Counter()
-    check = wrapping._check
-
-    def counted(target, args, kwargs):
-        launches[target.name] += 1
-        return check(target, args, kwargs)
-
-    wrapping._check = counted
+def compare(device, names, most, protection):
+    counts = Counter(samples=0, false_alarms=0, different=0)
+    checks = Checks(lambda fault: RuntimeError(f"{fault.op} was stopped"), not protection)
     for op in op_db:
         if names and not any(name in op.name for name in names):
             continue
         for dtype in {torch.float32, torch.int64} & set(op.supported_dtypes(device)):
             torch.manual_seed(0)
-            samples = list(op.sample_inputs(device, dtype))
+            try:
+                samples = list(op.sample_inputs(device, dtype))
+            except (NotImplementedError, RuntimeError):  # the simulated GPU lacks some kernels
+                counts["ops_without_samples"] += 1
+                continue
+            samples = random.Random(0).sample(samples, min(most, len(samples)))
             backward = op.supports_autograd and dtype.is_floating_point
-            for sample in random.Random(0).sample(samples, min(most, len(samples))):
-                plain = outcome(op, sample, backward)
-                before = launches.total()
-                with checking():
+            exact = not getattr(op, "has_nondeterministic_output", False)
+            plains = [outcome(op, sample, backward) for sample in samples]
+            with wrapped(checks):
+                for sample, plain in zip(samples, plains, strict=True):
+                    launches, stopped = tally.checked, tally.stopped
                     checked = outcome(op, sample, backward)
-                counts["samples"] += 1
-                counts["reached_a_check"] += launches.total() > before
-                counts["fail_without_checks"] += isinstance(plain, Exception)
-                if agree(plain, checked, not getattr(op, "has_nondeterministic_output", False)):
-                    continue
-                stopped = isinstance(checked, GuardError) or "GuardError" in map(
-                    str, checked if isinstance(checked, list) else ()
-                )
-                counts["false_alarms" if stopped else "different"] += 1
-                print(op.full_name, dtype, sample.summary(), repr(checked)[:200], file=sys.stderr)
-    return {**counts, "checked_ops_reached": len(launches)}
+                    counts["samples"] += 1
+                    counts["reached_a_check"] += tally.checked > launches
+                    counts["fail_without_checks"] += isinstance(plain, Exception)
+                    if tally.stopped > stopped or not agree(plain, checked, exact):
+                        counts["false_alarms" if tally.stopped > stopped else "different"] += 1
+                        said = repr(checked)[:200]
+                        print(op.full_name, dtype, sample.summary(), said, file=sys.stderr)
+    return {**counts, "checks_that_erred": sum(errors.count for errors in tally.errors.values())}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", help="parts of op names")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--protection", action="store_true")
     parser.add_argument("--most", type=int, default=sys.maxsize)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    result = compare(options.device, options.ops, options.most)
+    result = compare(options.device, options.ops, options.most, options.protection)
     print(json.dumps(result))
-    sys.exit(bool(result["false_alarms"] or result["different"]))
+    sys.exit(bool(result["false_alarms"] or result["different"] or result["checks_that_erred"]))

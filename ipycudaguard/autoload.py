@@ -11,25 +11,34 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from typing import Any
 
 _EXTENSION = "ipycudaguard"
-_WATCHED = "IPython.core.shellapp"
 
 
 def install() -> None:
-    # In a virtual environment, Python may read a `.pth` file twice.
-    if _Watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _Watcher)
+    _shell_watcher.start()
 
 
-class _Watcher:
-    """An import hook that waits for IPython's application class, and then removes itself."""
+class ImportWatcher:
+    """An import hook that calls back when one module has been imported, and then removes itself."""
 
-    @classmethod
-    def find_spec(cls, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
-        if name != _WATCHED:
+    def __init__(self, name: str, callback: "Callable[[Any], None]") -> None:
+        self._name, self._callback = name, callback
+
+    def start(self) -> None:
+        # In a virtual environment, Python may read a `.pth` file twice.
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
+        if name != self._name:
             return None
         from importlib.machinery import PathFinder
 
@@ -39,18 +48,18 @@ class _Watcher:
         loader: Any = spec.loader
         execute = loader.exec_module
 
-        def execute_and_patch(module: "Any") -> None:
+        def execute_and_call_back(module: "Any") -> None:
             del loader.exec_module
             execute(module)
-            if cls in sys.meta_path:
-                sys.meta_path.remove(cls)
-            _patch(getattr(module, "InteractiveShellApp", None))
+            self.stop()
+            self._callback(module)
 
-        loader.exec_module = execute_and_patch
+        loader.exec_module = execute_and_call_back
         return spec
 
 
-def _patch(application: "Any") -> None:
+def _patch(module: "Any") -> None:
+    application: Any = getattr(module, "InteractiveShellApp", None)
     init_extensions = getattr(application, "init_extensions", None)
     if init_extensions is None:
         return
@@ -80,3 +89,6 @@ def _load(manager: "Any") -> None:
         return None if (module_str, result) == (_EXTENSION, "already loaded") else result
 
     manager.load_extension = load_quietly
+
+
+_shell_watcher = ImportWatcher("IPython.core.shellapp", _patch)

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
-from traitlets import Bool, Enum, Float
+from traitlets import Bool, Enum, Float, default
 
+from ipycudaguard.protection.switch import Protection
 from ipycudaguard.session.history import Entry, Source, failed_line
 from ipycudaguard.session.options import Options
 
 if TYPE_CHECKING:
+    from ipycudaguard.report import Report
     from ipycudaguard.ui.commands import Commands
 
 _REPLAYS = ("trace", "cpu", "sanitizer")
@@ -84,6 +86,7 @@ def _line_parser() -> _Parser:
 class CudaGuard(Magics):
     """The magics, and the hooks that watch every cell."""
 
+    protect = Bool(help="Check CUDA launches in plain cells. On in Jupyter.").tag(config=True)
     inline = Bool(False, help="Check cells in the kernel, with no worker.").tag(config=True)
     checks = Bool(True, help="Stop a bad launch before it reaches the device.").tag(config=True)
     blocking = Bool(True, help="Run the worker with CUDA_LAUNCH_BLOCKING=1.").tag(config=True)
@@ -113,6 +116,13 @@ class CudaGuard(Magics):
         self._entry: Entry | None = None
         self._depth = 0
         self._displaced: list[Any] = []
+        self.protection = Protection(shell, self._fail_cell)
+        self.protection.set(self.protect)
+        self.observe(lambda change: self.protection.set(change.new), "protect")
+
+    @default("protect")
+    def _in_jupyter(self) -> bool:
+        return hasattr(self.shell, "kernel")
 
     @cell_magic("cudaguard")  # type: ignore[arg-type]
     def guard_cell(self, line: str, cell: str) -> None:
@@ -148,9 +158,9 @@ class CudaGuard(Magics):
 
         ::
 
-          %cudaguard                 The GPU's health, the worker, what the last cell moved.
-          %cudaguard on [--worker]   Guard every cell: inline, or in the worker.
-          %cudaguard off
+          %cudaguard                 What protection has done, the GPU's health, the worker.
+          %cudaguard on [--worker]   Guard every cell, the CPU's ops too: inline, or in the worker.
+          %cudaguard off             Check nothing but the cells that start with %%cudaguard.
           %cudaguard keep [--force]  Adopt what the last failed cell did before a check stopped it.
           %cudaguard replay [--trace | --cpu | --sanitizer] [--yes] [--skip CELLS]
                                      Rerun the last failed cell. If the kernel's CUDA context is
@@ -158,11 +168,14 @@ class CudaGuard(Magics):
           %cudaguard recover [PATH]  Save the variables that survive a dead context.
           %cudaguard restore [PATH]  Bring them back after the restart.
 
+        In Jupyter, plain cells are protected: a CUDA launch with a bad index is stopped and
+        explained. After `%cudaguard off`, `%config CudaGuard.protect = True` brings that back.
         `%%cudaguard?` is the manual for guarding one cell.
         """
         asked = _line_parser().read(line)
         if asked.command in ("on", "off"):
             self.always = None if asked.command == "off" else not asked.worker
+            self.protect = asked.command == "on"
         elif error := self.commands.perform(asked, self._options(""), self.always):
             raise error
 
@@ -171,7 +184,7 @@ class CudaGuard(Magics):
         if self._commands is None:
             from ipycudaguard.ui.commands import Commands
 
-            self._commands = Commands(self.shell, self.history)
+            self._commands = Commands(self.shell, self.history, self.protection.describe)
         self._commands.session.entry = self._entry
         return self._commands
 
@@ -183,6 +196,7 @@ class CudaGuard(Magics):
         number = len(self.shell.history_manager.input_hist_raw) if counted else 0
         self._entry = entry = Entry(info.raw_cell, number, getattr(info, "cell_id", None))
         source, request = entry.source, self._request()
+        self.protection.before_cell()
         if counted:
             self.history.append(entry)
         if request.get("replay") in ("plain", *_REPLAYS):
@@ -211,14 +225,20 @@ class CudaGuard(Magics):
         self._entry.finish(error)
         if error and (line := failed_line(error, self.shell.user_ns)):
             self._entry.locate(line)
+        self.protection.after_cell(self._entry)
         cuda = sys.modules.get("torch.cuda")
         if self._commands or (error and cuda and cuda.is_initialized()):
             self.commands.after_cell()
         self._entry = None
 
     def close(self) -> None:
+        self.unobserve_all("protect")
+        self.protection.set(False)
         if self._commands:
             self._commands.session.close()
+
+    def _fail_cell(self, report: Report) -> None:
+        self.commands.fail_plain_cell(report, self._options("")._replace(inline=True))
 
     def _request(self) -> dict[str, Any]:
         """What the JupyterLab extension has asked, in the request's metadata."""

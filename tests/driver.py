@@ -85,9 +85,9 @@ class Kernel:
     def pid(self):
         return self.manager.provisioner.pid
 
-    def send(self, source, metadata=None, stdin=False):
+    def send(self, source, metadata=None, stdin=False, as_typed=False):
         content = {
-            "code": textwrap.dedent(source).lstrip("\n"),
+            "code": source if as_typed else textwrap.dedent(source).lstrip("\n"),
             "silent": False,
             "store_history": True,
             "allow_stdin": stdin,
@@ -122,8 +122,8 @@ class Kernel:
             outcome.messages.append((message["msg_type"], message["content"]))
         return outcome
 
-    def run(self, source, answers=(), metadata=None):
-        return self.collect(self.send(source, metadata, bool(answers)), answers=answers)
+    def run(self, source, answers=(), metadata=None, as_typed=False):
+        return self.collect(self.send(source, metadata, bool(answers), as_typed), answers=answers)
 
     def ok(self, source, **options):
         outcome = self.run(source, **options)
@@ -172,7 +172,10 @@ if getattr(held, "device_context", True) is None: del held.device_context"""
 
 
 class Fleet(ExitStack):
-    """Kernels by device and name, each started on first use and emptied at every later one."""
+    """Kernels by device and name, each started on first use and emptied at every later one.
+
+    The one named "plain" has no protection, so that it shows what PyTorch does by itself.
+    """
 
     def __init__(self):
         super().__init__()
@@ -183,6 +186,8 @@ class Fleet(ExitStack):
             self.kernels[device, name] = self.enter_context(kernel(device))
         found = self.kernels[device, name]
         found.ok(f"{_FORGET_DEFAULT_DEVICE}\n%reset -f\n%cudaguard off\ndevice = {device!r}")
+        if name != "plain":
+            found.ok("%config CudaGuard.protect = True")
         return found
 
     def both(self, device, before=(), cells=(), after=""):

@@ -1,18 +1,18 @@
-"""What a kernel demands of one tensor, and the test of several demands with a single wait."""
+"""What a kernel demands of one tensor, and ways to go through a large tensor in parts."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import torch
 from torch import Tensor
 
-from ipycudaguard.report import Kind
+if TYPE_CHECKING:
+    from ipycudaguard.report import Kind
 
-# A range is tested, and a tensor described, this many elements at a time.
+# The host tests a range, and describes a tensor, this many elements at a time.
 CHUNK = 1 << 18
 
 Role = Literal["row", "class", "index", "offset", "probability", "other"]
@@ -51,15 +51,15 @@ class Demand:
         )
 
 
-def chunks(tensor: Tensor) -> Iterator[Tensor]:
-    """Views of at most CHUNK elements that cover `tensor` in row-major order."""
-    if tensor.numel() <= CHUNK:
+def chunks(tensor: Tensor, most: int = CHUNK) -> Iterator[Tensor]:
+    """Views of at most `most` elements that cover `tensor` in row-major order."""
+    if tensor.numel() <= most:
         yield tensor
-    elif rows := CHUNK // (tensor.numel() // len(tensor)):
+    elif rows := most // (tensor.numel() // len(tensor)):
         yield from tensor.split(rows)
     else:
         for row in range(len(tensor)):
-            yield from chunks(tensor[row])
+            yield from chunks(tensor[row], most)
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
@@ -70,57 +70,3 @@ def unexpanded(tensor: Tensor) -> Tensor:
     return tensor.as_strided(
         [n if s else 1 for n, s in zip(tensor.shape, strides, strict=True)], strides
     )
-
-
-def first_broken(demands: Sequence[Demand]) -> Demand | None:
-    owners: list[Demand] = []
-
-    def probes() -> Iterator[Tensor]:
-        for demand in demands:
-            for scalar in _probe(demand):
-                owners.append(demand)
-                yield scalar
-
-    for value, demand in zip(read(probes()), owners, strict=True):
-        if value if demand.bad is not None else not demand.allows(value):
-            return demand
-    return None
-
-
-def read(scalars: Iterable[Tensor]) -> list[float]:
-    """The values of 0-d tensors. Those on the device come back in one copy."""
-    # Host scalars are let go at once: kept, each would pin a chunk's freed memory in the heap.
-    found = [scalar.item() if scalar.is_cpu else scalar for scalar in scalars]
-    remote = [value for value in found if isinstance(value, Tensor)]
-    if len({scalar.dtype for scalar in remote}) > 1:
-        remote = [scalar.double() for scalar in remote]
-    values = iter(torch.stack(remote).tolist() if remote else ())
-    return [next(values) if isinstance(value, Tensor) else value for value in found]
-
-
-def extremes(tensor: Tensor) -> Iterator[Tensor]:
-    """Least and greatest values, in pairs. A reduction copies what is not contiguous."""
-    tensor = unexpanded(tensor)
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    for part in (tensor,) if tensor.is_contiguous() else chunks(tensor):
-        yield from part.aminmax()
-
-
-def _probe(demand: Demand) -> Iterator[Tensor]:
-    tensor = demand.tensor
-    if demand.total is not None:
-        yield demand.total
-    elif not tensor.numel():
-        return
-    elif demand.bad is not None:
-        yield unexpanded(demand.bad).any()
-    elif demand.only is not None:
-        # Every range that skips values holds 0, so 0 can stand in for them.
-        for part, only in zip(chunks(tensor), chunks(demand.only), strict=True):
-            yield from (part * only).aminmax()
-    elif demand.exempt is not None:
-        for part in chunks(tensor):
-            yield from part.masked_fill(part == demand.exempt, 0).aminmax()
-    else:
-        yield from extremes(tensor)

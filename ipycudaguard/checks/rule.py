@@ -29,6 +29,8 @@ class Rule:
     raises: Errors = (RuntimeError,)  # what plain PyTorch raises on the CPU, so handlers match
     differs: str = ""
     keys: tuple[str, ...] = DENSE
+    # The device may well survive a launch that breaks this rule, so protection lets it through.
+    on_request: bool = False
 
 
 def size_of(tensor: Tensor, dim: int) -> int:

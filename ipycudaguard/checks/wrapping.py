@@ -1,49 +1,37 @@
-"""Puts a check in front of each kernel that has a rule, and takes it away again."""
+"""Keeps a check in front of each kernel that has a rule, for as long as anyone wants checks."""
 
 from __future__ import annotations
 
 import functools
 import threading
-import warnings
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._C._dynamo import eval_frame
 
-from ipycudaguard.checks.demand import Demand, first_broken
-from ipycudaguard.checks.rule import Arguments, Errors, Rule
-from ipycudaguard.checks.rules import RULES
+from ipycudaguard.checks.cache import cache
+from ipycudaguard.checks.launch import Fault, Target, applies, check, targets
+from ipycudaguard.checks.override import Interceptor, Override
+from ipycudaguard.checks.rule import Arguments
+from ipycudaguard.checks.tally import tally
 
-_COMPOSITE = "CompositeImplicitAutograd"
-# A composite is entered before these keys unwrap a tensor, and so before it has values to read.
-_WRAPPERS = (
-    DispatchKey.Python,
-    DispatchKey.Functionalize,
-    DispatchKey.FuncTorchBatched,
-    DispatchKey.FuncTorchGradWrapper,
-)
+# Every other overload of `set_` calls this one.
+_SET = ("set_.source_Storage_storage_offset", "CUDA")
 
 
-@dataclass
-class Fault:
-    """A launch that was stopped. `raises` is what handlers around the op expect."""
+@dataclass(frozen=True, eq=False)
+class Checks:
+    """One party's wish for checks. A fault raises what `explain` makes of it.
 
-    op: str
-    arguments: Arguments
-    demand: Demand
-    raises: Errors
+    Protection is the wish that nobody `requested`. It leaves the CPU's kernels alone.
+    """
 
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    key: str
-    rule: Rule
-    op: Any
+    explain: Callable[[Fault], BaseException]
+    requested: bool = True
+    remembers: bool = True
 
 
 class _Thread(threading.local):
@@ -52,24 +40,25 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _lock = threading.RLock()
-_explainers: list[Callable[[Fault], BaseException]] = []
-_libraries: list[torch.library.Library] = []
+_wishes: list[Checks] = []
+_pauses: list[object] = []
+_overrides: dict[tuple[str, str], Override] = {}
+# All the wishes as one. A launch reads it once, since another thread may replace it meanwhile.
+_active: Checks | None = None
 
 
 @contextmanager
-def wrapped(explain: Callable[[Fault], BaseException]) -> Iterator[None]:
-    """Check launches in every thread, and raise what the innermost `explain` makes of a fault."""
-    with _lock:
-        if not _explainers:
-            _install()
-        _explainers.append(explain)
-    try:
+def wrapped(checks: Checks) -> Iterator[None]:
+    """Check launches in every thread. The innermost request explains the faults."""
+    with _listed(_wishes, checks):
         yield
-    finally:
-        with _lock:
-            _explainers.remove(explain)
-            if not _explainers:
-                _libraries.pop()._destroy()
+
+
+@contextmanager
+def unprotected() -> Iterator[None]:
+    """Let the device assert, unless checks are requested."""
+    with _listed(_pauses, object()):
+        yield
 
 
 @contextmanager
@@ -83,99 +72,76 @@ def unchecked() -> Iterator[None]:
         _thread.covered = before
 
 
-@functools.cache
-def targets(rules: tuple[Rule, ...] = RULES) -> list[Target]:
-    """Each kernel to wrap. An op or a kernel that this build of PyTorch lacks is left out."""
-    found = []
-    for rule in rules:
-        for name in rule.ops.split():
-            packet, _, overload = name.partition(".")
-            op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-            for key in rule.keys if op is not None else ():
-                served = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-                if key == _COMPOSITE or served(f"aten::{name}", key):
-                    found.append(Target(name, key, rule, op))
-    return found
-
-
-def _install() -> None:
-    library = torch.library.Library("aten", "IMPL")
+@contextmanager
+def _listed(items: list[Any], item: object) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # PyTorch warns that a kernel is overridden
-            for target in targets():
-                key = getattr(DispatchKey, "CPU" if target.key == _COMPOSITE else target.key)
-                kernel = _kernel(target, torch.library.get_kernel(target.op, key))
-                # Library.impl also books the op in a global set, and its removal would strike
-                # out the entry of whoever overrode the op before us.
-                library.m.impl(target.name, target.key, kernel, True)  # type: ignore[union-attr]
-    except BaseException:
-        library._destroy()
-        raise
-    _libraries.append(library)
+        with _lock:
+            items.append(item)
+            _update()
+        yield
+    finally:
+        with _lock:
+            items.remove(item)
+            _update()
 
 
-def _kernel(target: Target, original: Any) -> Callable[..., Any]:
-    launch = original.call_boxed
+def _update() -> None:
+    """Bring the dispatcher's table into line with the wishes."""
+    global _active
+    wishes = [wish for wish in _wishes if wish.requested] or ([] if _pauses else _wishes)
+    wanted: dict[tuple[str, str], Interceptor] = {}
+    if wishes:
+        last = wishes[-1]
+        _active = Checks(last.explain, last.requested, all(wish.remembers for wish in wishes))
+        for target in targets():
+            if last.requested or not target.on_request:
+                wanted[target.name, target.key] = functools.partial(_check_and_launch, target)
+        if _active.remembers and torch.backends.cuda.is_built():
+            wanted[_SET] = _note_and_set
+    else:
+        _active = None
+    cache.clear()
+    for kernel in _overrides.keys() - wanted.keys():
+        if _overrides[kernel].remove():
+            del _overrides[kernel]
+    for kernel in wanted.keys() - _overrides.keys():
+        _overrides[kernel] = Override(*kernel, wanted[kernel])
 
-    def checked_kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if _thread.covered:
-            return launch(keys, *args, **kwargs)
+
+def _check_and_launch(
+    target: Target, launch: Callable[[], Any], args: tuple[Any, ...], kwargs: Arguments
+) -> Any:
+    active = _active
+    if _thread.covered or active is None or not applies(target, args, active.requested):
+        return launch()
+    fault, start = None, time.perf_counter()
+    try:
+        _thread.covered = True
         try:
-            _thread.covered = True
-            fault = _check(target, args, kwargs)
-            if fault is not None:
-                for explain in _explainers[-1:]:  # another thread may have left meanwhile
-                    raise explain(fault)
-            # A composite's own check can step aside, so the ops that it calls keep theirs.
-            _thread.covered = target.key != _COMPOSITE or _readable(args[0])
-            return launch(keys, *args, **kwargs)
+            fault = check(
+                target, args, kwargs, active.requested, cache if active.remembers else None
+            )
+        except Exception as error:
+            failure = [error]
+        else:
+            failure = []
+        tally.seconds += time.perf_counter() - start
+        if fault is not None:
+            raise active.explain(fault)
+        # Shapes that make no sense, or a dead context, fail a check too. The launch then raises
+        # PyTorch's own error, which says it better. Only if it passes was the failure ours.
+        try:
+            result = launch()
+            for cause in failure:
+                tally.add_error(target.rule.ops, target.name.partition(".")[0], cause)
         finally:
-            _thread.covered = False
-
-    hide_from_dynamo(checked_kernel.__code__)
-    return checked_kernel
-
-
-@functools.cache
-def hide_from_dynamo(code: Any) -> None:
-    """Without this, an eager op after a graph break would have its check compiled."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+            failure.clear()  # its traceback holds this frame, and with that the tensors
+        return result
+    finally:
+        _thread.covered = False
 
 
-@functools.cache
-def _signature(op: Any) -> tuple[list[str], Arguments]:
-    schema = op._schema.arguments
-    return [a.name for a in schema], {a.name: a.default_value for a in schema}
-
-
-def _readable(tensor: torch.Tensor) -> bool:
-    keys = torch._C._dispatch_keys(tensor)
+def _note_and_set(launch: Callable[[], Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
     with torch._C.DisableTorchFunction():
-        return (tensor.is_cpu or tensor.is_cuda) and not any(map(keys.has, _WRAPPERS))
-
-
-def _check(target: Target, args: tuple[Any, ...], kwargs: Arguments) -> Fault | None:
-    names, defaults = _signature(target.op)
-    arguments = defaults | dict(zip(names, args, strict=False)) | kwargs
-    composite = target.key == _COMPOSITE
-    if composite and not _readable(args[0]):
-        return None
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        cuda = args[0].is_cuda if composite else target.key.endswith("CUDA")
-        if cuda and torch.cuda.is_current_stream_capturing():
-            return None  # reading a value would end the capture
-        try:
-            demand = first_broken(target.rule.demands(arguments, cuda))
-        except (IndexError, RuntimeError, TypeError, ZeroDivisionError):
-            # Shapes, dtypes or devices that make no sense, or a dead context. The kernel's own
-            # error says so better.
-            return None
-    if demand is None:
-        return None
-    raises = target.rule.raises
-    if cuda and RuntimeError not in raises:
-        raises = (*raises, RuntimeError)
-    return Fault(target.name.partition(".")[0], arguments, demand, raises)
+        cache.note_set(*args[:2])
+    return launch()

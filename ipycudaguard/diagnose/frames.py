@@ -35,9 +35,23 @@ class Place:
     locals: dict[str, Any] = field(default_factory=dict)
     globals: dict[str, Any] = field(default_factory=dict)
     span: Span | None = None
+    # Whether the frame is of the thread that started the faulting one, and went on meanwhile.
+    elsewhere: bool = False
+    # Where IPython has rewritten a cell: its lines as compiled and as typed, both numbered as in
+    # the editor. `span` counts columns in the first.
+    compiled: list[str] | None = None
+    typed: list[str] | None = None
+
+    def code(self) -> list[str]:
+        return self.compiled or [line.rstrip("\n") for line in linecache.getlines(self.file)]
+
+    def text(self, number: int) -> str:
+        if self.typed is None:
+            return linecache.getline(self.file, number).rstrip()
+        return "".join(self.typed[number - 1 : number]).rstrip()
 
     def frame(self) -> Frame:
-        source = linecache.getline(self.file, self.line).strip()[:_MOST_COLUMNS]
+        source = self.text(self.line).strip()[:_MOST_COLUMNS]
         return Frame(self.file, self.line, self.function, source, self.user)
 
 
@@ -72,6 +86,10 @@ def unwound(traceback: TracebackType | None) -> list[tuple[FrameType, int, int]]
 
 
 def places(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[Place]:
+    return from_the_cell(copied(frames, scope), scope)
+
+
+def copied(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[Place]:
     found, hidden = [], False
     for frame, line, instruction in frames:
         code = frame.f_code
@@ -89,7 +107,7 @@ def places(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[P
         found.append(
             Place(code.co_filename, line, code.co_qualname, user, variables, frame.f_globals, span)
         )
-    return from_the_cell(found, scope)
+    return found
 
 
 def from_the_cell(stack: list[Place], scope: Scope) -> list[Place]:
@@ -121,20 +139,29 @@ def locate(report: Report, stack: list[Place], scope: Scope) -> None:
 
 
 def _source(place: Place) -> list[SourceLine]:
-    first, last, start, end = place.span or (place.line, place.line, 0, 0)
+    last = place.span[1] if place.span else place.line
     lines: list[SourceLine] = []
     numbers = range(max(1, place.line - _LINES_BEFORE), min(last, place.line + _LINES_AFTER) + 1)
     for number in numbers:
-        text = linecache.getline(place.file, number).rstrip()
-        if not text and (not lines or number > place.line):
-            continue
-        span = None
-        if place.span and number >= first:
-            data = text.encode(errors="replace")
-            indent = len(text) - len(text.lstrip())
-            left = len(data[:start].decode(errors="ignore")) if number == first else indent
-            right = len(data[:end].decode(errors="ignore")) if number == last else len(text)
-            right = min(right, _MOST_COLUMNS)
-            span = [left, right] if left < right else None
-        lines.append(SourceLine(number, text[:_MOST_COLUMNS], span))
+        text = place.text(number)
+        if text or (lines and number <= place.line):
+            lines.append(SourceLine(number, text[:_MOST_COLUMNS], _marked(place, number)))
     return lines
+
+
+def _marked(place: Place, number: int) -> list[int] | None:
+    """The characters of one line that the frame's span covers."""
+    if place.span is None or number < place.span[0]:
+        return None
+    first, last, start, end = place.span
+    text = place.text(number)
+    code = place.compiled[number - 1].rstrip() if place.compiled else text
+    data, indent = code.encode(errors="replace"), len(code) - len(code.lstrip())
+    # IPython may have taken an indent, a prompt or a magic's name off the line as it was typed.
+    if not text.endswith(code.lstrip()):
+        return None
+    shift = len(text) - len(code)
+    left = len(data[:start].decode(errors="ignore")) if number == first else indent
+    right = len(data[:end].decode(errors="ignore")) if number == last else len(code)
+    left, right = left + shift, min(right + shift, _MOST_COLUMNS)
+    return [left, right] if left < right else None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copyreg
-import functools
-import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -15,9 +14,13 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 
 from ipycudaguard.checks.demand import CHUNK
+from ipycudaguard.checks.launch import Fault
 from ipycudaguard.checks.rule import Errors
-from ipycudaguard.checks.wrapping import Fault, unchecked, wrapped
-from ipycudaguard.diagnose import frames
+from ipycudaguard.checks.tally import log
+from ipycudaguard.checks.wrapping import Checks, unchecked, wrapped
+from ipycudaguard.diagnose import frames, script
+from ipycudaguard.diagnose.decorator import decorated
+from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.stopped import Scene, explain
 from ipycudaguard.report import GuardError, Report, latest
@@ -43,6 +46,8 @@ class StoppedLaunch(GuardError, metaclass=_PerFault):
     raises: ClassVar[Errors] = ()
     written: ClassVar[Report | None] = None
     scene: Scene | None = None
+    # PyTorch's `AcceleratorError` has CUDA's number for the error. This one is cudaErrorAssert.
+    error_code = 710
 
     def __init__(self, *args: object) -> None:
         Exception.__init__(self, *args)
@@ -53,16 +58,38 @@ class StoppedLaunch(GuardError, metaclass=_PerFault):
         if kind.written is None:
             assert self.scene is not None
             with unchecked():
-                kind.written = explain(self.scene)
+                kind.written = _report_on(self.scene)
             self.scene = None
             _last_written[:] = [kind.written]
         return kind.written
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """Handlers read the message from `args[0]`."""
+        return super().args or (str(self),)
+
+    @args.setter
+    def args(self, values: tuple[Any, ...]) -> None:
+        vars(BaseException)["args"].__set__(self, values)
 
     def __repr__(self) -> str:
         return f"GuardError({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return error_for, (self.report, self.raises)
+
+
+def _report_on(scene: Scene) -> Report:
+    try:
+        return explain(scene)
+    except Exception as error:  # the GPU may be full, or have died since
+        log.warning("The report of a stopped launch failed.", exc_info=error)
+        fault = scene.fault
+        headline = f"`{fault.op}` was given a bad value in its `{fault.demand.argument}`"
+        report = Report(fault.demand.kind, headline, op=fault.op)
+        frames.locate(report, scene.stack, scene.scope)
+        report.notes.append(f"The rest of the report failed with `{summary(error)}`.")
+        return report
 
 
 def _error_class(raises: Errors, report: Report | None) -> type[StoppedLaunch]:
@@ -84,12 +111,17 @@ copyreg.pickle(_PerFault, _reduce_class)
 class checking:
     """Check launches within a block or a function. `scope` defaults to the caller's globals."""
 
-    def __init__(self, scope: Scope | None = None) -> None:
-        self._scope = scope or Scope(_callers_globals(), None)
+    def __init__(self, scope: Scope | None = None, remembers: bool = True) -> None:
+        self._scope, self._remembers = scope or Scope(_callers_globals(), None), remembers
         self._entered: list[AbstractContextManager[None]] = []
 
     def __enter__(self) -> None:
-        entry = wrapped(functools.partial(_stop, self._scope, threading.get_ident()))
+        scope, owner, pid = self._scope, threading.get_ident(), os.getpid()
+
+        def error_at(fault: Fault) -> StoppedLaunch:
+            return stop(fault, current_stack(scope, owner), scope, pid)
+
+        entry = wrapped(Checks(error_at, remembers=self._remembers))
         entry.__enter__()
         self._entered.append(entry)
 
@@ -101,31 +133,12 @@ class checking:
         report = find_report(error) if error else None
         if error and report and self._scope.filename is None:
             latest.put(report)
-            for note in _details(report):
+            for note in script.details(report):
                 if note not in getattr(error, "__notes__", ()):
                     error.add_note(note)
 
     def __call__(self, function: F) -> F:
-        scope = self._scope
-
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with checking(scope):
-                return function(*args, **kwargs)
-
-        @functools.wraps(function)
-        async def wait(*args: Any, **kwargs: Any) -> Any:
-            with checking(scope):
-                return await function(*args, **kwargs)
-
-        @functools.wraps(function)
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            with checking(scope):
-                return (yield from function(*args, **kwargs))
-
-        if inspect.iscoroutinefunction(function):
-            return cast(F, wait)
-        return cast(F, generate if inspect.isgeneratorfunction(function) else call)
+        return cast(F, decorated(function, lambda: checking(self._scope, self._remembers)))
 
 
 def find_report(error: BaseException) -> Report | None:
@@ -165,40 +178,31 @@ def current_stack(scope: Scope, owner: int | None = None) -> list[frames.Place]:
     waiting = [f for f in others.values() if f.f_code.co_name == "_engine_run_backward"]
     outermost = own[0][0].f_code.co_name
     caller = others.get(owner or 0)
-    if waiting and torch._C._current_graph_task_id() != -1 and outermost != "_bootstrap":
+    in_backward = waiting and torch._C._current_graph_task_id() != -1 and outermost != "_bootstrap"
+    if in_backward:
         caller = caller if caller in waiting else waiting[0]
-    if owner == threading.get_ident():
-        caller = None
-    return frames.places([*frames.live(caller), *own], scope)
+    above, beneath = frames.copied(frames.live(caller), scope), frames.copied(own, scope)
+    for place in above:
+        place.elsewhere = not in_backward
+    return frames.from_the_cell([*above, *beneath], scope) or beneath
 
 
-def _stop(scope: Scope, owner: int, fault: Fault) -> StoppedLaunch:
+def stop(fault: Fault, stack: list[frames.Place], scope: Scope, pid: int) -> StoppedLaunch:
+    """The error to raise for a fault. `pid` is the process in which the checks were turned on."""
     tensor, node = fault.demand.tensor, torch._C._current_autograd_node()
     small = tensor.numel() <= CHUNK
     with unchecked():
         values = tensor.detach().to("cpu", copy=True) if small else tensor.detach()
     error = error_for(None, fault.raises)
-    stack = current_stack(scope, owner)
-    error.scene = Scene(fault, values, stack, scope)
+    error.scene = scene = Scene(fault, values, stack, scope)
     if node is not None:
-        error.scene.backward, error.scene.sequence_nr = node.name(), node._sequence_nr()
+        scene.backward, scene.sequence_nr = node.name(), node._sequence_nr()
+    elif (thread := threading.current_thread()) is not threading.main_thread():
+        scene.thread = thread.name
     for observe in observers:
-        observe(error, error.scene)
+        observe(error, scene)
     if not small:
         _ = error.report  # too large to copy, so it is described before it can change
+    if os.getpid() != pid and script.may_be_lost(error, stack):
+        script.write_to_stderr(error.report)
     return error
-
-
-def _details(report: Report) -> list[str]:
-    """What a script's traceback says beneath the headline."""
-    lines = []
-    if (offender := report.offender) and offender.examples:
-        lines.append(
-            f"{offender.name or 'The tensor'} has shape {offender.shape}. Bad values: "
-            f"{offender.bad_count}, the first at {offender.examples[0].position}."
-        )
-    if report.loop:
-        lines.append("With " + ", ".join(f"{k} = {v}" for k, v in report.loop.items()))
-    for hint in report.hints:
-        lines.append(f"Likely cause: {hint.cause}" + (f"\nTry: {hint.fix}" if hint.fix else ""))
-    return lines

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ipycudaguard.checks.demand import Demand
-from ipycudaguard.checks.wrapping import Fault
-from ipycudaguard.diagnose import holder, values
+from ipycudaguard.checks.launch import Fault
+from ipycudaguard.diagnose import editor, holder, values
 from ipycudaguard.diagnose.context import MOST_OPERANDS, operand, surround
-from ipycudaguard.diagnose.frames import Place
+from ipycudaguard.diagnose.frames import Place, culprit
 from ipycudaguard.diagnose.hints import Evidence, hints_for
 from ipycudaguard.diagnose.names import Names
 from ipycudaguard.diagnose.scope import Scope
@@ -31,9 +31,11 @@ class Scene:
     scope: Scope
     backward: str | None = None  # the autograd node that was running
     sequence_nr: int | None = None  # and its number, by which a trace finds the forward line
+    thread: str | None = None  # its name, unless it is the one that runs the cell
 
 
 def explain(scene: Scene) -> Report:
+    scene = dataclasses.replace(scene, stack=editor.renumbered(scene.stack))
     fault, original = scene.fault, scene.fault.demand.tensor
     demand = dataclasses.replace(fault.demand, tensor=scene.values)
     report = Report(demand.kind, "", op=fault.op)
@@ -65,14 +67,28 @@ def explain(scene: Scene) -> Report:
         s="" if demand.size == 1 else "s",
         es="" if demand.size == 1 else "es",
     )
-    if scene.backward:
-        report.notes.append(f"It happened during backward, in `{scene.backward}`.")
+    report.notes += _whereabouts(scene)
     if demand.exempt is not None and demand.role == "class":
         report.notes.append(f"The label {demand.exempt} is also allowed: the loss skips it.")
     with _optional(report, "hints"):
         evidence = Evidence(report, fault, demand, names, scene.stack, scene.backward)
         report.hints = hints_for(evidence)
     return report
+
+
+def _whereabouts(scene: Scene) -> Iterator[str]:
+    """What the marked line alone does not tell."""
+    place = culprit(scene.stack, scene.scope)
+    if scene.backward:
+        yield f"It happened during backward, in `{scene.backward}`."
+    if scene.thread:
+        yield f"It happened in the thread `{scene.thread}`."
+    if place and place.elsewhere:
+        yield f"Line {place.line} is only where the thread that started it was at that moment."
+    elif place and editor.magic_call(place):
+        inner = [other for other in scene.stack if other.user][-1].frame()
+        if inner.file != place.file and inner.source:
+            yield f"In `{inner.file}` it is line {inner.line}: `{inner.source}`."
 
 
 @contextmanager

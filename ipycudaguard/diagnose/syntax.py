@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import inspect
-import linecache
 import re
 import types
 import warnings
@@ -39,7 +39,7 @@ def _parse(source: str) -> ast.Module:
 
 
 def tree(place: Place) -> ast.Module:
-    return _parse("".join(linecache.getlines(place.file)))
+    return _parse("\n".join(place.code()))
 
 
 def _covers(node: Any, line: int) -> bool:
@@ -143,6 +143,26 @@ def _attribute(owner: Any, name: str) -> Any:
     if isinstance(slot, types.MemberDescriptorType):
         return getattr(owner, name, MISSING)
     return MISSING
+
+
+def handles(place: Place, error: BaseException) -> bool:
+    """Whether the frame's line is in a `try` that will catch `error` and raise nothing further."""
+    for node in _around(tree(place), place.line):
+        if isinstance(node, ast.Try) and any(_covers(step, place.line) for step in node.body):
+            matching = (h for h in node.handlers if h.type is None or _names(h.type, place, error))
+            handler = next(matching, None)
+            if handler and not any(isinstance(step, ast.Raise) for step in ast.walk(handler)):
+                return True
+    return False
+
+
+def _names(node: ast.AST, place: Place, error: BaseException) -> bool:
+    if isinstance(node, ast.Tuple):
+        return any(_names(part, place, error) for part in node.elts)
+    kind = _evaluate(node, place)
+    if kind is MISSING and isinstance(node, ast.Name):
+        kind = getattr(builtins, node.id, None)
+    return any(kind is base for base in type(error).__mro__)
 
 
 def loop_names(place: Place) -> list[str]:

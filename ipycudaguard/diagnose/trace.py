@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipycudaguard.checks.demand import Demand
+from ipycudaguard.checks.override import hide_from_dynamo
 from ipycudaguard.checks.rule import INDEX_TYPES
-from ipycudaguard.checks.wrapping import hide_from_dynamo, unchecked
+from ipycudaguard.checks.wrapping import unchecked
 from ipycudaguard.diagnose import frames, guard, holder, values
 from ipycudaguard.diagnose.context import MOST_OPERANDS, line_values, operand, surround
 from ipycudaguard.diagnose.errors import context_error

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipycudaguard.checks.demand import Demand, chunks, extremes, read
+from ipycudaguard.checks.demand import Demand, chunks
+from ipycudaguard.checks.reading import extremes, read
 from ipycudaguard.diagnose.context import dtype_name
 from ipycudaguard.report import Example, Histogram, Number, Offender, Window
 

@@ -140,7 +140,16 @@ class Attempt:
         self._sharing = sharing = Sharing(
             self._originals, worker.outbound, worker.inbound, attendant.interrupts.raising
         )
-        served = ("started", "next_cell", "finished", "moved", "show", "ask", "magic")
+        served = (
+            "started",
+            "next_cell",
+            "finished",
+            "moved",
+            "show",
+            "thread_fault",
+            "ask",
+            "magic",
+        )
         worker.channel.server = types.SimpleNamespace(
             **{name: getattr(attendant, name) for name in served},
             advance=self._originals.advance,

@@ -17,6 +17,7 @@ from IPython.core import page
 
 from ipycudaguard.diagnose.log import DeviceLog
 from ipycudaguard.process.channel import Remote
+from ipycudaguard.report import Report
 from ipycudaguard.session.room import size
 
 
@@ -123,6 +124,7 @@ class Attendant:
         self.log, self.progress = DeviceLog(), Progress()
         self.interrupt_worker: Callable[[], None] = lambda: None
         self.on_next_cell: Callable[[int], bool] = lambda position: True
+        self.on_thread_fault: Callable[[Report], object] = lambda report: None
         # When the cell's code began and ended.
         self.began: float | None = None
         self.ended: float | None = None
@@ -177,6 +179,10 @@ class Attendant:
     def show(self, kind: str, content: dict[str, Any]) -> None:
         if self._audible:
             show(self.shell, kind, content)
+
+    def thread_fault(self, report: Report) -> None:
+        if self._audible:
+            self.on_thread_fault(report)
 
     def ask(self, prompt: str, secret: bool) -> str:
         with self._for_the_cell():

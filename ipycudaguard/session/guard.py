@@ -97,6 +97,7 @@ class Session:
             self._read += 1
         interrupts = Interrupts()
         attempt = Attempt(self.shell, self.pool, interrupts, plan, self._assigned)
+        attempt.attendant.on_thread_fault = lambda report: self.fail(report, None)
         with interrupts.held():
             try:
                 attempt.run()

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ipycudaguard.checks.wrapping import unprotected
 from ipycudaguard.diagnose.guard import checking, find_report
 from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.diagnose.threads import showing_thread_faults
 from ipycudaguard.session import cells
 from ipycudaguard.session.guard import Failure, Session
 from ipycudaguard.session.history import Source
@@ -35,6 +37,9 @@ async def run(session: Session, source: Source, options: Options, result: Any) -
     with contextlib.ExitStack() as stack:
         if options.checks:
             stack.enter_context(checking(Scope(shell.user_ns, cell.filename)))
+            stack.enter_context(showing_thread_faults(lambda report: session.fail(report, None)))
+        else:
+            stack.enter_context(unprotected())
         overridden = "showtraceback" in vars(shell)
         shell.showtraceback = showtraceback
         stack.callback(

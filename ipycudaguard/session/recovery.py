@@ -37,6 +37,10 @@ WHAT_NEXT = (
     "`%cudaguard replay` reruns this kernel's cells with checks on, to find the cause. "
     "`%cudaguard recover` saves what survives, for `%cudaguard restore` after the restart."
 )
+_NEXT_TIME = (
+    "No check stopped this fault. After the restart, start the cell with `%%cudaguard`: the kernel "
+    "then survives it, and Replay with a trace (`%cudaguard replay --trace`) names the launch."
+)
 
 
 class _Survivors(Replica):
@@ -112,7 +116,7 @@ def death_notice(session: Session, error: str) -> str:
         "lie before it, or in an earlier cell.\n\n"
         f"- Values lost with the GPU's memory: {_names(on_device)}\n"
         f"- Surviving: {_names(surviving)}"
-        f"\n\n{WHAT_NEXT}"
+        f"\n\n{WHAT_NEXT}\n\n{_NEXT_TIME}"
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
+from ipycudaguard.checks.tally import tally
 from ipycudaguard.session import health
 from ipycudaguard.session.attempt import Costs
 from ipycudaguard.session.guard import Session
@@ -19,12 +20,37 @@ _PARTS = {
 _MOST_ROWS = 12
 
 
-def describe(session: Session, mode: str) -> str:
-    rows = [("Guard", mode), ("GPU", _gpu()), ("Worker", _worker(session))]
+def describe(session: Session, protection: str, mode: str) -> str:
+    rows = [("Protection", protection)]
+    rows += [("" if n else "Checks", text) for n, text in enumerate(_checks())]
+    rows += [("Guard", mode), ("GPU", _gpu()), ("Worker", _worker(session))]
     if session.shelved:
         rows.append(("Shelved", "the last failed cell's work; `%cudaguard keep` adopts it"))
     lines = [f"{label:<11}{text}" for label, text in rows]
     return "\n".join([*lines, *(_last_cell(session.costs) if session.costs else ())])
+
+
+def _checks() -> Iterator[str]:
+    """The kernel's own checks. A worker's are not counted."""
+    yield f"{_launches(tally.checked)} checked in this kernel, {tally.stopped:,} stopped"
+    yield (
+        f"up to {tally.seconds:.3f} s in all, with {tally.waiting_seconds:.3f} s in "
+        f"{tally.waits:,} wait{'s' * (tally.waits != 1)} for the GPU"
+    )
+    for reason, count in tally.stepped_aside.items():
+        yield f"stepped aside for {_launches(count)}, because {reason}"
+    for errors in tally.errors.values():
+        off = "; its rule is now off" if errors.switched_off else ""
+        yield (
+            f"stepped aside for {_launches(errors.count)}, because the check of `{errors.op}` "
+            f"failed ({errors.text}){off}"
+        )
+    if not tally.stepped_aside and not tally.errors:
+        yield "no check had to step aside"
+
+
+def _launches(count: int) -> str:
+    return f"{count:,} launch{'es' * (count != 1)}"
 
 
 def _gpu() -> str:

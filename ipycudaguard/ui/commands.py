@@ -30,8 +30,8 @@ _MODES = {
 class Commands:
     """Methods that can end a cell return its exception."""
 
-    def __init__(self, shell: Any, history: list[Entry]) -> None:
-        self.shell, self.history = shell, history
+    def __init__(self, shell: Any, history: list[Entry], protection: Callable[[], str]) -> None:
+        self.shell, self.history, self._describe_protection = shell, history, protection
         self.session = Session(shell, history, self)
 
     def report(self, report: Report, failure: Failure | None) -> None:
@@ -60,6 +60,12 @@ class Commands:
 
         return await inline.run(self.session, source, options, result)
 
+    def fail_plain_cell(self, report: Report, options: Options) -> None:
+        entry = self.session.entry
+        assert entry
+        entry.error = GuardError.__name__  # `%%capture` keeps it from the cell's result
+        self.session.fail(report, Failure(entry.source, options, entry))
+
     def perform(
         self, asked: argparse.Namespace, options: Options, always: bool | None
     ) -> BaseException | None:
@@ -73,7 +79,7 @@ class Commands:
                 path = Path(asked.path or recovery.default_path(self.shell)).expanduser().absolute()
                 show_notice(getattr(recovery, asked.command)(session, path))
             else:
-                print(status.describe(session, _MODES[always]))
+                print(status.describe(session, self._describe_protection(), _MODES[always]))
         except GuardRefused as error:
             return error.with_traceback(None)
         return None

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from IPython.core.displaypub import DisplayPublisher
 from IPython.core.getipython import get_ipython
-from IPython.display import publish_display_data
 
 from ipycudaguard.report import MIME_TYPE, Report
 from ipycudaguard.ui import html, wording
@@ -57,5 +57,9 @@ def _kernel() -> Any:
 
 
 def _publish(bundle: dict[str, Any], kernel: Any) -> None:
+    # `%%capture` swaps the shell's publisher for its own. It lets errors through, and so must we.
+    publisher = next(
+        part for part in kernel.shell.configurables if isinstance(part, DisplayPublisher)
+    )
     # The session changes at each restart, so a saved offer cannot act on a later kernel.
-    publish_display_data(bundle, metadata={"ipycudaguard": {"session": kernel.session.session}})
+    publisher.publish(bundle, metadata={"ipycudaguard": {"session": kernel.session.session}})

@@ -15,6 +15,8 @@ from ipycudaguard.diagnose import errors
 from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.diagnose.guard import checking, find_report
 from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.diagnose.threads import showing_thread_faults
+from ipycudaguard.report import Report
 from ipycudaguard.state import patches, settings
 from ipycudaguard.state.kinds import Inline
 from ipycudaguard.state.lost import LOST, WAY_OUT, Lost
@@ -161,7 +163,9 @@ class Run:
 
                 stack.enter_context(on_cpu())
             if job.checks:
-                stack.enter_context(checking(scope))
+                # Launches block here, so a wait that is saved would save nothing.
+                stack.enter_context(checking(scope, remembers=False))
+                stack.enter_context(showing_thread_faults(self._send_thread_fault))
             if job.mode == "trace":
                 from ipycudaguard.diagnose.trace import tracing
 
@@ -184,6 +188,9 @@ class Run:
         if not sticky:
             outcome.epilogue = self.shell.finish()
         return None if report else error
+
+    def _send_thread_fault(self, report: Report) -> None:
+        self._link.call("thread_fault", report)
 
     def _pack(self, error: BaseException | None) -> None:
         copies, outcome, bindings = self.copies, self.outcome, self.outcome.bindings

@@ -2,16 +2,27 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
+
+import gpu
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "checks_false_alarms.py"
 OPS = """index scatter gather take put embedding loss entropy one_hot pool multinomial bernoulli
 normal repeat_interleave segment sparse lu_ ldl_ __getitem__ sort"""
 
 
-def test_valid_samples_give_the_same_results():
-    command = [sys.executable, SCRIPT, "--most", "12", *OPS.split()]
+def test_valid_samples_give_the_same_results(device):
+    way = ["--protection"] if device == "cuda" else []
+    command = [
+        *gpu.launcher(device),
+        SCRIPT,
+        "--device",
+        device,
+        *way,
+        "--most",
+        "12",
+        *OPS.split(),
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     counts = json.loads(done.stdout)

@@ -9,10 +9,10 @@ import torch
 import gpu
 from checks.examples import EXAMPLES, WRAPPING, along, ones, scatter, t
 from diagnose.cells import DEVICE, cpu_only
-from ipycudaguard.checks.demand import first_broken
+from ipycudaguard.checks.launch import targets
+from ipycudaguard.checks.reading import first_broken
 from ipycudaguard.checks.rules import RULES, UNCHECKED
 from ipycudaguard.checks.rules.structures import group_demands
-from ipycudaguard.checks.wrapping import targets
 from ipycudaguard.diagnose.guard import checking
 from ipycudaguard.report import GuardError
 

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from diagnose import forks
 from diagnose.cells import DEVICE, cpu_only
+from ipycudaguard.checks.launch import targets
 from ipycudaguard.checks.rule import Rule
 from ipycudaguard.checks.rules import RULES
-from ipycudaguard.checks.wrapping import targets
 from ipycudaguard.diagnose.guard import checking
 from ipycudaguard.report import GuardError
 
@@ -208,6 +208,7 @@ def test_a_passing_check_waits_once_and_steps_aside_for_graph_capture():
             counts = []
             for call in calls:
                 call()  # the allocator's first requests are not the check's
+                i.add_(0)  # or its values would be remembered
                 before = simcuda.waits()
                 call()
                 counts.append(simcuda.waits() - before)

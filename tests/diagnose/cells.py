@@ -53,10 +53,10 @@ def prepared(setup="", device=DEVICE):
 
 
 def fault(source, setup="", traced=False):
-    """The report of a cell that a check must stop."""
+    """The report of a cell that a check must stop. As in the worker, nothing is remembered."""
     cell = Cell(source, prepared(setup) if isinstance(setup, str) else setup)
     watch = tracing(cell.scope) if traced else nullcontext()
-    with pytest.raises(Exception) as caught, checking(cell.scope), watch as trace:
+    with pytest.raises(Exception) as caught, checking(cell.scope, remembers=False), watch as trace:
         cell.run()
     report = find_report(caught.value)
     if report is None:

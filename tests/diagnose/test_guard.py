@@ -1,7 +1,10 @@
 """The exception of a stopped launch: who can catch it, and where its report survives."""
 
 import asyncio
+import contextlib
+import functools
 import gc
+import inspect
 import pickle
 import weakref
 
@@ -34,22 +37,89 @@ def test_a_script_gets_its_own_line_and_the_facts_in_the_traceback():
     assert hint.startswith("Likely cause: Labels up to 7")
 
 
-def test_it_decorates_functions_coroutines_and_generators():
-    async def later():
-        await asyncio.sleep(0)
-        lookup()
+async def later():
+    await asyncio.sleep(0)
+    lookup()
 
-    def lazily():
+
+def lazily():
+    yield lookup()
+
+
+async def streamed():
+    await asyncio.sleep(0)
+    yield lookup()
+
+
+class Streaming:
+    async def __call__(self):
         yield lookup()
 
-    for call in (
-        checking()(lookup),
-        lambda: asyncio.run(checking()(later)()),
-        lambda: next(checking()(lazily)()),
-    ):
-        with pytest.raises(GuardError, match="Index 4"):
-            call()
+
+def finish(result):
+    async def drain():
+        return [item async for item in result]
+
+    if inspect.isasyncgen(result) or inspect.iscoroutine(result):
+        return asyncio.run(drain() if inspect.isasyncgen(result) else result)
+    if isinstance(result, contextlib.AbstractContextManager):
+        return result.__enter__()
+    return list(result)
+
+
+@pytest.mark.parametrize(
+    "hide", [lambda f: f, functools.partial, lambda f: lambda: f(), staticmethod]
+)
+@pytest.mark.parametrize(
+    "function", [lookup, later, lazily, streamed, Streaming(), contextlib.contextmanager(lazily)]
+)
+def test_it_decorates_every_kind_of_callable(function, hide):
+    with pytest.raises(GuardError, match="Index 4"):
+        finish(checking()(hide(function))())
+    assert "ipycudaguard" not in torch._C._dispatch_dump("aten::embedding")
+
+
+def test_a_decorated_function_keeps_its_kind_and_its_arguments():
     assert checking()(lookup)(size=5).tolist() == [1, 1]
+    assert inspect.isasyncgenfunction(checking()(streamed))
+    assert inspect.iscoroutinefunction(checking()(later))
+    assert inspect.isgeneratorfunction(checking()(lazily))
+    assert (
+        type("Owner", (), {"name": checking()(classmethod(lambda c: c.__name__))}).name() == "Owner"
+    )
+    with pytest.raises(TypeError, match="a str is none"):
+        checking()("lookup")
+
+
+def test_an_async_generator_still_hears_send_throw_and_close():
+    heard = []
+
+    @checking()
+    async def listener():
+        try:
+            heard.append((yield 1))
+            yield 2
+        except KeyError as error:
+            heard.append(error.args)
+            yield 3
+        finally:
+            heard.append("closed")
+
+    async def talk():
+        stream = listener()
+        said = [await anext(stream), await stream.asend("a"), await stream.athrow(KeyError("b"))]
+        await stream.aclose()
+        return said
+
+    assert (asyncio.run(talk()), heard) == ([1, 2, 3], ["a", ("b",), "closed"])
+
+
+def test_a_report_that_fails_still_names_the_op_and_the_line(monkeypatch):
+    monkeypatch.setattr(guard, "explain", lambda scene: 1 / 0)
+    with pytest.raises(GuardError, match="`index` was given a bad value") as caught, checking():
+        lookup()
+    assert caught.value.report.stack[-1].function == "lookup"
+    assert "ZeroDivisionError" in caught.value.report.notes[-1]
 
 
 def test_a_handled_fault_writes_no_report_and_keeps_nothing_alive(monkeypatch):

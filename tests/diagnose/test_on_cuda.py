@@ -8,6 +8,7 @@ import gpu
 
 TESTS = Path(__file__).parents[1]
 FILES = (
+    "checks/test_cache.py",
     "checks/test_rules.py",
     "checks/test_wrapping.py",
     "diagnose/test_faults.py",

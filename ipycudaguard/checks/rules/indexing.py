@@ -274,6 +274,7 @@ RULES = (
         "`segment_reduce`",
         "segments run forward, and stay within the data",
         _segments,
+        on_request=True,
     ),
     Rule(
         "index_select",

@@ -121,6 +121,7 @@ RULES = (
         "0 ≤ index < size, in each sparse dimension",
         _coo,
         keys=("SparseCPU", "SparseCUDA"),
+        on_request=True,
     ),
     Rule(
         "sparse_compressed_tensor.comp_plain_value_size",
@@ -128,6 +129,7 @@ RULES = (
         "offsets never decrease and indices are in range; all invariants, if PyTorch checks them",
         _compressed_tensor,
         keys=("SparseCsrCPU", "SparseCsrCUDA"),
+        on_request=True,
     ),
     Rule(
         "_validate_compressed_sparse_indices",
@@ -140,6 +142,7 @@ RULES = (
         "`to_sparse_csr`, graph libraries",
         "rows are sorted, and 0 ≤ row < size",
         _coo_to_csr,
+        on_request=True,
     ),
     Rule(
         "max_unpool2d max_unpool2d.out max_unpool3d max_unpool3d.out",

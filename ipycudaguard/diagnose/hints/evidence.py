@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ipycudaguard.checks.demand import Demand, chunks
-from ipycudaguard.checks.wrapping import Fault
+from ipycudaguard.checks.launch import Fault
 from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.frames import Place
 from ipycudaguard.diagnose.names import Names, modules_on

@@ -1,0 +1,89 @@
+"""Puts a Python function in front of one of PyTorch's kernels, and takes it away again."""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._C._dynamo import eval_frame
+
+# It gets the kernel to launch, which takes no arguments, and then the op's arguments and keywords.
+Interceptor = Callable[[Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
+
+# How our kernels are labelled in the dispatcher's own listing.
+_LABEL = "ipycudaguard"
+
+
+class Override:
+    """`name` is an aten overload, and `key` a dispatch key. Making one installs it."""
+
+    def __init__(self, name: str, key: str, intercept: Interceptor) -> None:
+        self._name, self._key, self._intercept = name, key, intercept
+        self._install()
+
+    def remove(self) -> bool:
+        """Returns False, and stays, if a later override may still call this one."""
+        listing = torch._C._dispatch_dump(f"aten::{self._name}")
+        covered = rf"^{self._key}(\[alias\])? \(inactive\): registered at {_LABEL}:"
+        if re.search(covered, listing, re.MULTILINE):
+            return False
+        self._library.reset()
+        return True
+
+    def _install(self) -> None:
+        # An alias key has no kernel of its own to ask for. It serves the CPU's key among others.
+        key = getattr(DispatchKey, "CPU" if self._key.startswith("Composite") else self._key)
+        self._original = torch.library.get_kernel(f"aten::{self._name}", key)
+        # `torch.library.Library` also books the op in a global set, and its removal would strike
+        # out the entry of whoever overrode the op before us.
+        self._library: Any = torch._C._dispatch_library("IMPL", "aten", "", _LABEL, 0)
+        with _without_override_warning():
+            self._library.impl(self._name, self._key, self._kernel, True)
+        hide_from_dynamo(Override._kernel.__code__)
+
+    def _kernel(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._intercept(lambda: self._launch(keys, args, kwargs), args, kwargs)
+        except BaseException as error:
+            # The traceback should read as if PyTorch had raised the error with nothing between.
+            below = error.__traceback__
+            while below and below.tb_frame.f_globals.get("__package__") == __package__:
+                below = below.tb_next
+            error.__traceback__ = below
+            raise
+
+    def _launch(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._original.call_boxed(keys, *args, **kwargs)
+        except RuntimeError as error:
+            if "SafeKernelFunction has been invalidated" not in str(error):
+                raise
+        # The kernel beneath was itself an override, and its owner has removed it.
+        self._library.reset()
+        self._install()
+        return self._original.call_boxed(keys, *args, **kwargs)
+
+
+@functools.cache
+def hide_from_dynamo(code: Any) -> None:
+    """Without this, an eager op after a graph break would have its check compiled."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+@contextmanager
+def _without_override_warning() -> Iterator[None]:
+    # `catch_warnings` would make Python forget which warnings it has shown, and show them again.
+    filters: Any = warnings.filters
+    ignore = ("ignore", re.compile("(?s).*Overriding a previously registered"), Warning, None, 0)
+    filters.insert(0, ignore)
+    try:
+        yield
+    finally:
+        filters.remove(ignore)

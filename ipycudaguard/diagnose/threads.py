@@ -1,0 +1,46 @@
+"""Shows the report of a fault that ends a thread, since no cell would ever raise it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ipycudaguard.report import Report
+
+_ENDED = "The thread has ended. If the cell is still waiting for it, interrupt the cell."
+
+
+def report_of(error: BaseException | None) -> Report | None:
+    """Like `find_report`, but it loads no diagnosis into a process that has had no fault."""
+    if error is None or "ipycudaguard.diagnose.guard" not in sys.modules:
+        return None
+    from ipycudaguard.diagnose.guard import find_report
+
+    return find_report(error)
+
+
+@contextmanager
+def showing_thread_faults(show: Callable[[Report], object]) -> Iterator[None]:
+    previous, pid, active = threading.excepthook, os.getpid(), True
+
+    def hook(ending: threading.ExceptHookArgs) -> None:
+        report = report_of(ending.exc_value) if active and os.getpid() == pid else None
+        if report and _ENDED not in report.notes:  # else a hook above this one has shown it
+            report.notes.append(_ENDED)
+            show(report)
+        # The report replaces Python's traceback. The user's own hook still hears of the error.
+        if not report or previous is not threading.__excepthook__:
+            previous(ending)
+
+    threading.excepthook = hook
+    try:
+        yield
+    finally:
+        active = False
+        if threading.excepthook is hook:  # else a later hook may still call this one
+            threading.excepthook = previous
