@@ -29,7 +29,6 @@ SETUP = """
     ]
 """
 CELL = """
-    %%cudaguard
     batch = tok(texts, padding=True, return_tensors="pt").to("cuda")
     loss = model(**batch, labels=batch["input_ids"]).loss
 """
@@ -49,7 +48,7 @@ def main() -> None:
         if options.dark:
             lab.theme("Dark")
         lab.open([SETUP, CELL, ""])
-        lab.run(0, 1, 1)  # the first run also shows the progress of a cold start
+        lab.run(0, 1)
         expect(lab.output(1).locator(".cg-live .cg-window")).to_be_visible()
         expect(lab.replay_button(1)).to_be_visible()
         lab.select(2)

@@ -147,7 +147,7 @@ class Kernel:
 
 
 @contextmanager
-def kernel(device="cpu", simulated_only=False, **env):
+def kernel(device="cpu", simulated_only=False, protected=True, **env):
     """A fresh kernel with the extension loaded and `device` defined."""
     with tempfile.TemporaryDirectory() as home, open(f"{home}/log", "w") as log:
         manager = KernelManager(transport="ipc", ip=f"{home}/s", connection_file=f"{home}/c.json")
@@ -158,7 +158,8 @@ def kernel(device="cpu", simulated_only=False, **env):
         manager.start_kernel(env=env, cwd=home, stdout=log, stderr=log)
         started = Kernel(manager, home)
         try:
-            started.ok(f"%load_ext ipycudaguard\ndevice = {device!r}")
+            switch = "" if protected else "%cudaguard off\n"
+            started.ok(f"%load_ext ipycudaguard\n{switch}device = {device!r}")
             yield started
         finally:
             started.client.stop_channels()

@@ -23,15 +23,16 @@ def execute(book, name):
 
 
 def test_the_tour(running, device):
-    _, guarded, unchecked, _, mended, _ = execute(running.get(device), "tour")
-    assert guarded.report["module"] == "model.transformer.wte"
-    assert guarded.report["offender"]["seen"][1] == 50257
-    assert unchecked.error.startswith(("GuardError", "IndexError"))
+    _, stopped, mended, crashed, after, status = execute(running.get(device), "tour")
+    assert stopped.report["module"] == "model.transformer.wte"
+    assert stopped.report["offender"]["seen"][1] == 50257
     assert mended.result.endswith("50258])")
+    assert crashed.report["signal"] == "SIGSEGV" and "So does the GPU" in after.result
+    assert status.stdout.startswith("Protection on")
 
 
 def test_the_wrong_line(gpu_book):
-    assert execute(gpu_book, "wrong-line")[-1].report["line"] == 2
+    assert execute(gpu_book, "wrong-line")[-1].report["line"] == 1
 
 
 @pytest.mark.parametrize(

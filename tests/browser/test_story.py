@@ -17,6 +17,25 @@ LOOP = """
 """
 
 
+def test_a_plain_cell_is_protected_replayed_and_fixed(lab, gpu_kernel):
+    fix = "table = torch.nn.Embedding(11, 4).to('cuda')"
+    lab.open([MODEL + LOOP, fix, LOOP], kernel=gpu_kernel)
+    lab.run(0)
+    report = lab.output(0).locator(".cg-live").first
+    expect(report).to_contain_text("Line 7, with step = 1")
+    expect(report.locator(".cg-span")).to_have_text("table(ids)")
+    expect(report).to_contain_text("%%cudaguard")
+    assert lab.value("done") == "[0]"
+
+    report.get_by_label("Replay mode").select_option("and trace the bad value")
+    button(report, "Replay").click()
+    expect(lab.output(0).locator(".cg-verdict")).to_have_text("Replay with a trace: reproduced")
+    lab.wait_for_idle()
+
+    lab.run(1, 2)
+    assert lab.value("done") == "[0, 0, 1]"
+
+
 def test_fail_inspect_keep_fix_rerun(lab, gpu_kernel):
     fix = "table = torch.nn.Embedding(11, 4).to('cuda')"
     lab.open([MODEL, f"\n    %%cudaguard{LOOP}", fix], kernel=gpu_kernel)
@@ -52,7 +71,8 @@ def test_fail_inspect_keep_fix_rerun(lab, gpu_kernel):
 
 
 def test_a_plain_cell_kills_the_context_and_the_work_is_recovered(lab, gpu_kernel):
-    lab.open([MODEL, "notes = {'best': [0.25]}\nbest = notes['best']", LOOP], kernel=gpu_kernel)
+    notes = "%cudaguard off\nnotes = {'best': [0.25]}\nbest = notes['best']"
+    lab.open([MODEL, notes, LOOP], kernel=gpu_kernel)
     lab.run(0, 1, 2)
     output = lab.output(2)
     expect(output.locator(".cg-notice")).to_contain_text("table")

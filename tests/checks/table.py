@@ -13,8 +13,13 @@ def _ops(names):
     return ", ".join(f"`{op}`" for op in dict.fromkeys(n.partition(".")[0] for n in names.split()))
 
 
+def _row(rule):
+    called_by = rule.called_by + " †" * rule.on_request
+    return f"| {called_by} | {rule.requires} | {rule.differs} | {_ops(rule.ops)} |"
+
+
 def current_page():
-    rows = [f"| {r.called_by} | {r.requires} | {r.differs} | {_ops(r.ops)} |" for r in RULES]
+    rows = map(_row, RULES)
     reasons = [f"| {_ops(names)} | {reason} |" for names, reason in UNCHECKED.items()]
     lines = ["", "| You call | It needs | CPU and CUDA differ | aten ops |", "|---|---|---|---|"]
     lines += [*rows, "", "| No rule of its own | Why |", "|---|---|", *reasons, "", ""]

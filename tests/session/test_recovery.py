@@ -26,7 +26,7 @@ CELLS = [
 
 @pytest.fixture(scope="module")
 def dead():
-    with driver.kernel("cuda") as book:
+    with driver.kernel("cuda", protected=False) as book:
         for cell in CELLS:
             book.run(cell)
         book.blamed = book.run("print((rows * 2).sum().item())")
@@ -97,7 +97,7 @@ def test_recover_restart_restore(dead):
 
 
 def test_a_report_says_when_the_kernels_context_died_with_the_cell():
-    with driver.kernel("cuda") as book:
+    with driver.kernel("cuda", protected=False) as book:
         book.ok("import os, torch\nrows, bad = (torch.tensor([n]).to(device) for n in (0, 5))")
         book.ok("unguarded = (rows[bad].shape for _ in range(1))")
         assert book.run("%%cudaguard\nnext(unguarded); os.abort()").report["gpu"] == "lost"
