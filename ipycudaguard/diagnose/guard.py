@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import functools
 import os
 import sys
 import threading
@@ -138,7 +139,7 @@ class checking:
                     error.add_note(note)
 
     def __call__(self, function: F) -> F:
-        return cast(F, decorated(function, lambda: checking(self._scope, self._remembers)))
+        return cast(F, decorated(function, functools.partial(checking, self._scope)))
 
 
 def find_report(error: BaseException) -> Report | None:

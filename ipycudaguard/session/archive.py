@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import xxhash
 
+from ipycudaguard.session import stored_names
 from ipycudaguard.session.options import GuardRefused
 from ipycudaguard.state.decode import Parcel
 from ipycudaguard.state.memory import CHUNK, Arena, Blob
@@ -34,7 +35,8 @@ def write(path: Path, pack: Callable[[Arena], Parcel], facts: dict[str, Any]) ->
     try:
         parcel = pack(arena)
         blobs = {index: tuple(blob) for index, blob in parcel.blobs.items()}
-        contents = {"labels": parcel.labels, "values": parcel.values, "records": parcel.records}
+        records = stored_names.to_stored(parcel.records)
+        contents = {"labels": parcel.labels, "values": parcel.values, "records": records}
         index = pickle.dumps(facts | contents | {"blobs": blobs}, protocol=5)
         with open(fd, "r+b", closefd=False) as file:
             digest = xxhash.xxh3_64_intdigest(index)
@@ -82,7 +84,8 @@ def read(path: Path) -> tuple[Parcel, Arena, dict[str, Any]]:
                 hasher.update(file.read(min(CHUNK, blob.size - start)))
             if hasher.intdigest() != blob.digest:
                 _damaged(path, "a tensor's bytes fail their checksum")
-    parcel = Parcel(index.pop("values"), index.pop("labels"), index.pop("records"), [], blobs)
+    records = stored_names.from_stored(index.pop("records"))
+    parcel = Parcel(index.pop("values"), index.pop("labels"), records, [], blobs)
     return parcel, arena, index
 
 

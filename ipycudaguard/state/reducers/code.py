@@ -17,6 +17,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from ipycudaguard.diagnose import decorator
 from ipycudaguard.state.kinds import Description, Inline, Kind, Unmovable, pairs
 from ipycudaguard.state.provenance import home, is_users, module_dict
 from ipycudaguard.state.reducers.containers import NATIVES
@@ -88,6 +89,12 @@ FUNCTION = Kind("function", _make_function, _fill_function, loose=1)
 def _function(function: types.FunctionType, walk: Walk) -> Description:
     if compiler := _compiler_of(function):
         return called(compiler, vars(function)["_torchdynamo_orig_callable"])
+    if function.__globals__ is vars(decorator) and "__wrapped__" in vars(
+        function
+    ):  # A copy would tie a recovery file to our code.
+        held = inspect.getclosurevars(function).nonlocals
+        made_from = (decorator.decorated, Inline((held["function"], held["context"])))
+        return Description(HOOKED, made_from, (vars(function), None, None, None))
     args = (function.__code__, function.__globals__, Inline(function.__closure__ or ()))
     return Description(FUNCTION, args, [getattr(function, name) for name in _FUNCTION_FIELDS])
 

@@ -1,0 +1,72 @@
+"""The names inside a recovery file. They are part of its format, so they outlive the code's own.
+
+When a class or a function that is listed here moves, change the right-hand side only.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ipycudaguard.state.kinds import Record
+
+# The kinds of record. What each one's arguments and content mean is fixed too.
+KINDS = frozenset(
+    """address, anchored, cached, cell, class, code, context variable, dict, error, extension, file,
+    finalizer, function, hooked, instance, iterator, list, lock, match, module, named, numpy.mapped,
+    numpy.objects, numpy.owner, numpy.read-only, numpy.view, ordered, pandas.block, reentrant lock,
+    set, special, torch.borrowed storage, torch.compiler, torch.operator, torch.storage,
+    torch.tensor, tuple, type variable, weak proxy, weak reference, wrapper""".replace(
+        "\n   ", ""
+    ).split(", ")
+)
+
+# Our own objects that a variable can hold: the stored name, and where it is now. The public names
+# and those in `ipycudaguard.report` never move, so they need no row.
+LOCATIONS = {
+    "checks.demand:Demand": "checks.demand:Demand",
+    "checks.wrapping:Fault": "checks.launch:Fault",
+    "diagnose.decorator:decorated": "diagnose.decorator:decorated",
+    "diagnose.frames:Place": "diagnose.frames:Place",
+    "diagnose.guard:StoppedLaunch": "diagnose.guard:StoppedLaunch",
+    "diagnose.guard:_PerFault": "diagnose.guard:_PerFault",
+    "diagnose.guard:checking": "diagnose.guard:checking",
+    "diagnose.scope:Scope": "diagnose.scope:Scope",
+    "diagnose.stopped:Scene": "diagnose.stopped:Scene",
+    "session.options:GuardRefused": "session.options:GuardRefused",
+    "state.lost:LostError": "state.lost:LostError",
+    "state.reducers.graphs:CutGraphError": "state.reducers.graphs:CutGraphError",
+}
+_PACKAGE = "ipycudaguard."
+
+
+def to_stored(records: dict[int, Record]) -> dict[int, Record]:
+    if unknown := {kind for kind, _, _ in records.values()} - KINDS:
+        raise ValueError(f"the recovery format has no record of the kind {min(unknown)!r}")
+    stored = {now: name for name, now in LOCATIONS.items()}
+    return {index: _renamed(record, stored) for index, record in records.items()}
+
+
+def from_stored(records: dict[int, Record]) -> dict[int, Record]:
+    return {index: _renamed(_trimmed(record), LOCATIONS) for index, record in records.items()}
+
+
+def _renamed(record: Record, names: dict[str, str]) -> Record:
+    match record:
+        case "named", [type_name, str(module), name, *rest], _ if module.startswith(_PACKAGE):
+            key = f"{module.removeprefix(_PACKAGE)}:{name}"
+            module, name = names.get(key, key).split(":")
+            return "named", [type_name, _PACKAGE + module, name, *rest], None
+    return record
+
+
+def _trimmed(record: Record) -> Record:
+    """The first release stored a `@checks()` function with all of our module's globals.
+
+    The function reads only one of them, and most of the others no longer exist.
+    """
+    content: Any = record[2]
+    if record[0] == "dict" and content[0][:1] == ["__name__"]:
+        members = dict(zip(map(str, content[0]), content[1], strict=True))
+        if members["__name__"] == f"{_PACKAGE}diagnose.guard":
+            return "dict", [], [["checking"], [members["checking"]]]
+    return record
