@@ -51,13 +51,15 @@ def measure(starts: int = 7) -> tuple[float, float]:
 
 
 def _start() -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as home:
-        manager = KernelManager(transport="ipc", ip=f"{home}/s", connection_file=f"{home}/c.json")
+    with tempfile.TemporaryDirectory() as defining_module:
+        manager = KernelManager(
+            transport="ipc", ip=f"{defining_module}/s", connection_file=f"{defining_module}/c.json"
+        )
         assert manager.kernel_spec is not None
         manager.kernel_spec.argv[1:] = ["-c", _TIMED_KERNEL, "-f", "{connection_file}"]
-        env = os.environ | {"IPYTHONDIR": home, "IPYCUDAGUARD_AUTOLOAD": "1"}
+        env = os.environ | {"IPYTHONDIR": defining_module, "IPYCUDAGUARD_AUTOLOAD": "1"}
         start = time.perf_counter()
-        manager.start_kernel(env=env, cwd=home)
+        manager.start_kernel(env=env, cwd=defining_module)
         client = manager.blocking_client()
         try:
             client.start_channels()
@@ -66,4 +68,4 @@ def _start() -> tuple[float, float]:
         finally:
             client.stop_channels()
             manager.shutdown_kernel(now=True)
-        return float(Path(home, "spent").read_text()), whole
+        return float(Path(defining_module, "spent").read_text()), whole

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from ipycudaguard.diagnose.guard import checking
+from ipycudaguard.diagnose.checker import checking
 
 
 class PassThrough(TorchDispatchMode):

@@ -17,8 +17,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-from ipycudaguard.checks.tally import tally
-from ipycudaguard.checks.wrapping import Checks, wrapped
+from ipycudaguard.rules.counters import counters
+from ipycudaguard.rules.wrapping import Checks, wrapped
 
 
 def copied(value):
@@ -89,16 +89,16 @@ def compare(device, names, most, protection):
             plains = [outcome(op, sample, backward) for sample in samples]
             with wrapped(checks):
                 for sample, plain in zip(samples, plains, strict=True):
-                    launches, stopped = tally.checked, tally.stopped
+                    launches, stopped = counters.checked, counters.stopped
                     checked = outcome(op, sample, backward)
                     counts["samples"] += 1
-                    counts["reached_a_check"] += tally.checked > launches
+                    counts["reached_a_check"] += counters.checked > launches
                     counts["fail_without_checks"] += isinstance(plain, Exception)
-                    if tally.stopped > stopped or not agree(plain, checked, exact):
-                        counts["false_alarms" if tally.stopped > stopped else "different"] += 1
+                    if counters.stopped > stopped or not agree(plain, checked, exact):
+                        counts["false_alarms" if counters.stopped > stopped else "different"] += 1
                         said = repr(checked)[:200]
                         print(op.full_name, dtype, sample.summary(), said, file=sys.stderr)
-    return {**counts, "checks_that_erred": sum(errors.count for errors in tally.errors.values())}
+    return {**counts, "checks_that_erred": sum(errors.count for errors in counters.errors.values())}
 
 
 if __name__ == "__main__":

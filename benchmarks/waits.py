@@ -19,10 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import simcuda
-from ipycudaguard.checks.demand import Demand
-from ipycudaguard.checks.reading import first_broken
-from ipycudaguard.checks.wrapping import Checks, wrapped
-from ipycudaguard.diagnose.guard import checking
+from ipycudaguard.diagnose.checker import checking
+from ipycudaguard.rules.reading import first_broken
+from ipycudaguard.rules.requirement import Requirement
+from ipycudaguard.rules.wrapping import Checks, wrapped
 
 DEVICE = "cuda"
 NEW_TOKENS = 10
@@ -152,7 +152,7 @@ class Launches(TorchDispatchMode):
 def launches_for_a_mask():
     labels = torch.zeros(4, 1024, 1024, dtype=torch.int64, device=DEVICE)
     with Launches() as launches:
-        assert first_broken([Demand("target", labels, 0, 20, "", exempt=255)]) is None
+        assert first_broken([Requirement("target", labels, 0, 20, "", exempt=255)]) is None
     return launches.count
 
 

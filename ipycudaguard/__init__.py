@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import types
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
 
     from IPython.core.interactiveshell import InteractiveShell
 
-    from ipycudaguard.diagnose.guard import checking
+    from ipycudaguard.diagnose.checker import checking
     from ipycudaguard.report import GuardError, Report
 
 __all__ = ["GuardError", "checks", "last_report"]
@@ -22,7 +21,7 @@ def checks() -> checking:
 
     A bad index or probability raises `GuardError` before the kernel is launched.
     """
-    from ipycudaguard.diagnose.guard import checking
+    from ipycudaguard.diagnose.checker import checking
     from ipycudaguard.diagnose.scope import Scope
 
     return checking(Scope(sys._getframe(1).f_globals, None))
@@ -36,29 +35,21 @@ def last_report() -> Report | None:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    from ipycudaguard.magic import load
+    from ipycudaguard.notebook.magic import load
 
     load(shell)
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
-    from ipycudaguard.magic import unload
+    from ipycudaguard.notebook.magic import unload
 
     unload(shell)
 
 
-class _Package(types.ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name != "GuardError":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ipycudaguard.report import GuardError
+def __getattr__(name: str) -> Any:
+    """Every kernel imports this package, so the rest of it is loaded only when it is asked for."""
+    if name != "GuardError":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ipycudaguard.report import GuardError
 
-        return GuardError
-
-    def __setattr__(self, name: str, value: object) -> None:
-        # Importing the subpackage `checks` would replace the function of that name.
-        if not (name == "checks" and isinstance(value, types.ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
+    return GuardError

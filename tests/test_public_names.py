@@ -6,7 +6,8 @@ import inspect
 import pytest
 
 import ipycudaguard
-from ipycudaguard import magic, report
+from ipycudaguard import report
+from ipycudaguard.notebook import magic
 
 FIELDS = {
     "Assert": "file function condition count meaning",

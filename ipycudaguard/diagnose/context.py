@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from ipycudaguard.diagnose import syntax
-from ipycudaguard.diagnose.frames import Place, culprit, locate
+from ipycudaguard.diagnose.frames import FrameCopy, cell_frame, locate
 from ipycudaguard.diagnose.names import Names, children, innermost_module
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.syntax import is_a
@@ -26,7 +26,7 @@ _SCALARS = (bool, int, float, str, type(None))
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 
-def surround(report: Report, stack: list[Place], scope: Scope) -> Names:
+def add_context(report: Report, stack: list[FrameCopy], scope: Scope) -> Names:
     """Fill in where the fault happened, and return the names that were in reach."""
     locate(report, stack, scope)
     names = Names(stack, scope)
@@ -35,7 +35,7 @@ def surround(report: Report, stack: list[Place], scope: Scope) -> Names:
         names.prefer(report.module, module)
     for place in (place for place in stack if place.user):
         for name in syntax.loop_names(place):
-            value = place.locals.get(name, syntax.MISSING)
+            value = place.locals.get(name, MISSING)
             if name != "_" and (text := _scalar(value)) and len(report.loop) < MOST_OPERANDS:
                 report.loop[name] = text
     return names
@@ -72,16 +72,16 @@ def operand(name: str, value: Any) -> Operand:
 
 
 def line_operands(
-    stack: list[Place], scope: Scope, names: Names, tensors_only: bool
+    stack: list[FrameCopy], scope: Scope, names: Names, tensors_only: bool
 ) -> list[Operand]:
     return [operand(*pair) for pair in line_values(stack, scope, names, tensors_only)]
 
 
 def line_values(
-    stack: list[Place], scope: Scope, names: Names, tensors_only: bool
+    stack: list[FrameCopy], scope: Scope, names: Names, tensors_only: bool
 ) -> list[tuple[str, Any]]:
     """Those of the cell's line, then of the innermost line of the user's, then of the innermost."""
-    main = culprit(stack, scope)
+    main = cell_frame(stack, scope)
     inner = next((place for place in reversed(stack) if place.user), None)
     found: dict[str, Any] = {}
     listed: set[int] = set()

@@ -8,10 +8,10 @@ import re
 import signal
 import sys
 
+from ipycudaguard.compat.native_frames import native_frames, record_native_frames
 from ipycudaguard.diagnose import asserts, frames, syntax
-from ipycudaguard.diagnose.frames import Place
-from ipycudaguard.diagnose.log import DeviceLog
-from ipycudaguard.diagnose.native import native_frames, record_native_frames
+from ipycudaguard.diagnose.device_log import DeviceLog
+from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.report import Hint, Report
 
@@ -55,7 +55,7 @@ def explain_death(
         report.headline = "The system ran out of memory and killed the process (SIGKILL)"
     elif name:
         report.headline = f"The process was killed by {name}"
-    stack: list[Place] = []
+    stack: list[FrameCopy] = []
     if name and _BANNER in dump:
         dump = dump[dump.index(_BANNER) :][-_MOST_DUMP:]
         stack = _stack(dump, scope)
@@ -80,25 +80,27 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def _stack(dump: str, scope: Scope) -> list[Place]:
+def _stack(dump: str, scope: Scope) -> list[FrameCopy]:
     """The signalled thread's frames, beneath those of the cell if that ran on another thread."""
     parts = _THREAD.split(dump)
     threads = [(kind, _places(text)) for kind, text in zip(parts[1::2], parts[2::2], strict=True)]
     threads.reverse()  # the latest dump, and in it the main thread, come last
     current = next((stack for kind, stack in threads if kind != "Thread"), [])
-    in_cell = (s for s in (current, *(s for _, s in threads)) if frames.culprit(s, scope))
+    in_cell = (s for s in (current, *(s for _, s in threads)) if frames.cell_frame(s, scope))
     cell = next(in_cell, current)
     if cell is not current and _BANNER in dump:
         cell = cell + current
     return frames.from_the_cell(cell, scope)
 
 
-def _places(text: str) -> list[Place]:
+def _places(text: str) -> list[FrameCopy]:
     found = []
     for escaped, line, function in reversed(_FRAME.findall(text)):
         file = _unescape(escaped)
         if not frames.is_ours(file):
-            found.append(Place(file, int(line), _unescape(function), not frames.is_library(file)))
+            found.append(
+                FrameCopy(file, int(line), _unescape(function), not frames.is_library(file))
+            )
     return found
 
 
@@ -106,7 +108,7 @@ def _unescape(text: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), text)
 
 
-def _bad_free(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
+def _bad_free(report: Report, stack: list[FrameCopy], scope: Scope) -> Hint | None:
     said = report.message or ""
     if "double free" in said:
         cause = "The C library found a block freed twice, or its records of one overwritten."
@@ -119,7 +121,7 @@ def _bad_free(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
     return Hint("heap", cause, "%cudaguard replay --sanitizer")
 
 
-def _compiled(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
+def _compiled(report: Report, stack: list[FrameCopy], scope: Scope) -> Hint | None:
     # When two threads throw at once, the process can abort before either has said why.
     in_inductor = any("/_inductor/" in frame.file for frame in report.stack)
     if "compiled kernel" not in report.headline and not (
@@ -130,8 +132,8 @@ def _compiled(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
     return Hint("compiled", cause, "%cudaguard replay --cpu")
 
 
-def _read_only(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
-    numpy, place = sys.modules.get("numpy"), frames.culprit(stack, scope)
+def _read_only(report: Report, stack: list[FrameCopy], scope: Scope) -> Hint | None:
+    numpy, place = sys.modules.get("numpy"), frames.cell_frame(stack, scope)
     if report.signal != "SIGSEGV" or numpy is None or place is None:
         return None
     line = linecache.getline(place.file, place.line)
@@ -140,7 +142,7 @@ def _read_only(report: Report, stack: list[Place], scope: Scope) -> Hint | None:
     cell = "".join(linecache.getlines(place.file))
     for name in re.findall(r"(?:from_numpy|as_tensor)\((\w+)", cell):
         array = scope.namespace.get(name)
-        if syntax.is_a(array, numpy.ndarray) and not array.flags.writeable:  # type: ignore[union-attr]
+        if is_a(array, numpy.ndarray) and not array.flags.writeable:  # type: ignore[union-attr]
             cause = f"The line writes in place, and a tensor shares the read-only array `{name}`."
             return Hint("read-only", cause, f"torch.from_numpy({name}.copy())")
     return None

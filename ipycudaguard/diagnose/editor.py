@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ipycudaguard.diagnose import syntax
-from ipycudaguard.diagnose.frames import Place
+from ipycudaguard.diagnose.frames import FrameCopy
 
 _REWRITTEN = "get_ipython()"
 
@@ -25,14 +25,14 @@ class MagicCall(NamedTuple):
     cell: str | None = None
 
 
-def renumbered(stack: list[Place]) -> list[Place]:
+def renumbered(stack: list[FrameCopy]) -> list[FrameCopy]:
     """A frame stays as it is unless its code can be matched with the text that was typed."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell is None:
         return stack
-    found: list[Place] = []
+    found: list[FrameCopy] = []
     # The innermost frame so far that has called a magic.
-    caller: tuple[Place, MagicCall] | None = None
+    caller: tuple[FrameCopy, MagicCall] | None = None
     for place in stack:
         if place.user:
             in_body = _in_body(place, *caller, shell) if caller else None
@@ -43,7 +43,7 @@ def renumbered(stack: list[Place]) -> list[Place]:
     return found
 
 
-def magic_call(place: Place) -> MagicCall | None:
+def magic_call(place: FrameCopy) -> MagicCall | None:
     """The magic that the frame is running, from the call that IPython wrote in its place."""
     for part in syntax.statement(place):
         match part:
@@ -54,7 +54,7 @@ def magic_call(place: Place) -> MagicCall | None:
     return None
 
 
-def _in_cell(place: Place, shell: Any) -> Place | None:
+def _in_cell(place: FrameCopy, shell: Any) -> FrameCopy | None:
     number = shell.compile._filename_map.get(place.file)
     if number is None:
         return None
@@ -67,7 +67,7 @@ def _in_cell(place: Place, shell: Any) -> Place | None:
     return None
 
 
-def _in_body(place: Place, caller: Place, call: MagicCall, shell: Any) -> Place | None:
+def _in_body(place: FrameCopy, caller: FrameCopy, call: MagicCall, shell: Any) -> FrameCopy | None:
     typed = caller.typed or caller.code()
     if call.cell is None:
         body, above = call.line, caller.line - 1
@@ -82,7 +82,7 @@ def _in_body(place: Place, caller: Place, call: MagicCall, shell: Any) -> Place 
     return _moved(place, caller.file, code, [above + number for number in numbers], typed)
 
 
-def _runs(place: Place, code: list[str]) -> bool:
+def _runs(place: FrameCopy, code: list[str]) -> bool:
     """Whether the frame was compiled from `code`."""
     if own := place.code():
         return own == code
@@ -123,8 +123,8 @@ def _is_rewritten(typed: str, line: str) -> bool:
 
 
 def _moved(
-    place: Place, file: str, code: list[str], numbers: list[int], typed: list[str]
-) -> Place | None:
+    place: FrameCopy, file: str, code: list[str], numbers: list[int], typed: list[str]
+) -> FrameCopy | None:
     span = place.span
     if not 0 < place.line <= len(numbers) or (span and span[1] > len(numbers)):
         return None

@@ -8,7 +8,7 @@ import re
 import torch
 
 from ipycudaguard.diagnose import exceptions, frames
-from ipycudaguard.diagnose.context import line_operands, surround
+from ipycudaguard.diagnose.context import add_context, line_operands
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.report import Hint, Operand, Report
 
@@ -61,18 +61,20 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
     # Once the context is dead, clean-up code fails too. The earliest failure is the true one.
     links = _chain(error)
     first = next((e for e in reversed(links) if _DEVICE_TEXT.search(exceptions.text(e))), error)
-    trail = frames.unwound(first.__traceback__)
+    trail = frames.of_traceback(first.__traceback__)
     if first is not error and trail:  # its traceback starts at the frame that caught it
-        outer = frames.unwound(error.__traceback__)
+        outer = frames.of_traceback(error.__traceback__)
         catcher = next((n for n, entry in enumerate(outer) if entry[0] is trail[0][0]), None)
-        trail = (frames.live(trail[0][0].f_back) if catcher is None else outer[:catcher]) + trail
+        trail = (
+            frames.of_thread(trail[0][0].f_back) if catcher is None else outer[:catcher]
+        ) + trail
     stack = frames.places(trail, scope)
 
     sticky = exceptions.first_line(context_error() or first)
     known = (words for text, words in _STICKY.items() if text in sticky)
     report = Report("device", next(known, f"The GPU failed: {sticky}"), message=sticky)
     with torch._C.DisableTorchFunction():
-        names = surround(report, stack, scope)
+        names = add_context(report, stack, scope)
         report.tensors = line_operands(stack, scope, names, tensors_only=True)
     devices = (t.device for t in report.tensors if t.device and t.device.startswith("cuda"))
     report.device = next(devices, "cuda")
@@ -95,9 +97,9 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
 
 def explain_error(error: BaseException, scope: Scope) -> Report:
     report = Report("error", exceptions.summary(error), message=exceptions.text(error) or None)
-    stack = frames.places(frames.unwound(error.__traceback__), scope)
+    stack = frames.places(frames.of_traceback(error.__traceback__), scope)
     with torch._C.DisableTorchFunction():
-        names = surround(report, stack, scope)
+        names = add_context(report, stack, scope)
         report.tensors = line_operands(stack, scope, names, tensors_only=False)
     devices = sorted({t.device for t in report.tensors if t.device and t.type == "Tensor"})
     report.device = devices[-1] if devices else None

@@ -7,6 +7,8 @@ from typing import TypeVar
 _Error = TypeVar("_Error", bound=BaseException)
 _MOST_TEXT = 4000
 
+Shortage = Literal["memory", "exclusive"]
+
 
 def text(error: BaseException) -> str:
     try:
@@ -27,3 +29,11 @@ def shown_as(error: _Error, lines: list[str]) -> _Error:
     """Have IPython show these lines in place of the error's traceback."""
     vars(error)["_render_traceback_"] = lines.copy
     return error
+
+
+def shortage(error: BaseException) -> Shortage | None:
+    """What the machine lacked, if that caused the error. CUDA's own errors say so only in text."""
+    said = first_line(error)
+    if isinstance(error, MemoryError) or "out of memory" in said.lower():
+        return "memory"
+    return "exclusive" if "busy or unavailable" in said else None

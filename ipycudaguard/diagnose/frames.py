@@ -25,7 +25,7 @@ Span = tuple[int, int, int, int]  # first line, last line, and their UTF-8 offse
 
 
 @dataclass
-class Place:
+class FrameCopy:
     """One frame, copied, since the real one moves on."""
 
     file: str
@@ -68,7 +68,7 @@ def is_users(frame: FrameType, scope: Scope) -> bool:
     return frame.f_globals is scope.namespace or not (is_library(file) or is_ours(file))
 
 
-def live(frame: FrameType | None) -> list[tuple[FrameType, int, int]]:
+def of_thread(frame: FrameType | None) -> list[tuple[FrameType, int, int]]:
     """`frame` and its callers, outermost first, each with its line and instruction."""
     found = []
     while frame is not None:
@@ -77,7 +77,7 @@ def live(frame: FrameType | None) -> list[tuple[FrameType, int, int]]:
     return found[::-1]
 
 
-def unwound(traceback: TracebackType | None) -> list[tuple[FrameType, int, int]]:
+def of_traceback(traceback: TracebackType | None) -> list[tuple[FrameType, int, int]]:
     found = []
     while traceback is not None:
         found.append((traceback.tb_frame, traceback.tb_lineno or 0, traceback.tb_lasti))
@@ -85,11 +85,11 @@ def unwound(traceback: TracebackType | None) -> list[tuple[FrameType, int, int]]
     return found
 
 
-def places(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[Place]:
+def places(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[FrameCopy]:
     return from_the_cell(copied(frames, scope), scope)
 
 
-def copied(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[Place]:
+def copied(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[FrameCopy]:
     found, hidden = [], False
     for frame, line, instruction in frames:
         code = frame.f_code
@@ -105,12 +105,14 @@ def copied(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[P
             span = None if None in ends else ends
         variables = dict(frame.f_locals)
         found.append(
-            Place(code.co_filename, line, code.co_qualname, user, variables, frame.f_globals, span)
+            FrameCopy(
+                code.co_filename, line, code.co_qualname, user, variables, frame.f_globals, span
+            )
         )
     return found
 
 
-def from_the_cell(stack: list[Place], scope: Scope) -> list[Place]:
+def from_the_cell(stack: list[FrameCopy], scope: Scope) -> list[FrameCopy]:
     """Without the shell or test runner that called the user's code."""
     in_cell = (n for n, place in enumerate(stack) if place.file == scope.filename)
     in_scope = (n for n, place in enumerate(stack) if place.globals is scope.namespace)
@@ -118,7 +120,7 @@ def from_the_cell(stack: list[Place], scope: Scope) -> list[Place]:
     return stack[next(itertools.chain(in_cell, in_scope, by_user), len(stack)) :]
 
 
-def culprit(stack: list[Place], scope: Scope) -> Place | None:
+def cell_frame(stack: list[FrameCopy], scope: Scope) -> FrameCopy | None:
     """The innermost frame of the failed cell."""
     for place in reversed(stack):
         if place.file == scope.filename or (scope.filename is None and place.user):
@@ -126,19 +128,19 @@ def culprit(stack: list[Place], scope: Scope) -> Place | None:
     return None
 
 
-def locate(report: Report, stack: list[Place], scope: Scope) -> None:
+def locate(report: Report, stack: list[FrameCopy], scope: Scope) -> None:
     """Fill in the report's stack, line and source."""
     shown = stack
     if len(stack) > _MOST_FRAMES:
         shown = stack[: _MOST_FRAMES // 2] + stack[-_MOST_FRAMES // 2 :]
         report.notes.append(f"The stack leaves out {len(stack) - len(shown)} frames in its middle.")
     report.stack = [place.frame() for place in shown]
-    if place := culprit(stack, scope):
+    if place := cell_frame(stack, scope):
         report.line = place.line
         report.source = _source(place)
 
 
-def _source(place: Place) -> list[SourceLine]:
+def _source(place: FrameCopy) -> list[SourceLine]:
     last = place.span[1] if place.span else place.line
     lines: list[SourceLine] = []
     numbers = range(max(1, place.line - _LINES_BEFORE), min(last, place.line + _LINES_AFTER) + 1)
@@ -149,7 +151,7 @@ def _source(place: Place) -> list[SourceLine]:
     return lines
 
 
-def _marked(place: Place, number: int) -> list[int] | None:
+def _marked(place: FrameCopy, number: int) -> list[int] | None:
     """The characters of one line that the frame's span covers."""
     if place.span is None or number < place.span[0]:
         return None

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ipycudaguard.checks.demand import Demand
 from ipycudaguard.diagnose import values
 from ipycudaguard.report import Frame, Step
+from ipycudaguard.rules.requirement import Requirement
 
 MOST_OPS = 50_000
 _SHORT_HISTORY = 4  # a tensor with no longer a history than this keeps it for as long as it lives
@@ -100,11 +100,11 @@ class Lineage:
         node = self.maker(tensor)
         return node.extent if node and node.layout == layout_of(tensor) else None
 
-    def steps(self, demand: Demand) -> list[Step]:
+    def steps(self, requirement: Requirement) -> list[Step]:
         """From where the demand's bad value first appeared to the tensor that holds it."""
-        extent = values.extent(demand.tensor)
-        start = Input(demand.argument, extent, self.maker(demand.tensor))
-        path = list(_walk(start, _excess_for(demand, extent)))[::-1]
+        extent = values.extent(requirement.tensor)
+        start = Input(requirement.argument, extent, self.maker(requirement.tensor))
+        path = list(_walk(start, _excess_for(requirement, extent)))[::-1]
         steps = [_step(link, first=n == 0, note=note) for n, (link, note) in enumerate(path)]
         # A line is one step, unless it is the origin's.
         later = [list(run)[-1] for _, run in itertools.groupby(steps[1:], lambda step: step.frame)]
@@ -144,16 +144,18 @@ def _forget(node: Node) -> None:
         node.inputs = None
 
 
-def _excess_for(demand: Demand, extent: Extent) -> Excess | None:
+def _excess_for(requirement: Requirement, extent: Extent) -> Excess | None:
     """How far a range goes wrong in the way that the demand's does. None stands for NaN or inf."""
-    low, high = demand.low, demand.high
+    low, high = requirement.low, requirement.high
     if _not_finite(extent):
         return None
-    if extent and demand.total is None:
-        if high is not None and extent[1] > high and extent[1] != demand.exempt:
-            return lambda ends: ends[1] - high if ends[1] != demand.exempt else 0
+    if extent and requirement.total is None:
+        if high is not None and extent[1] > high and extent[1] != requirement.exempt:
+            return lambda ends: ends[1] - high if ends[1] != requirement.exempt else 0
         if low is not None:
-            return lambda ends: low - ends[0] if ends[0] != demand.exempt or ends == extent else 0
+            return lambda ends: (
+                low - ends[0] if ends[0] != requirement.exempt or ends == extent else 0
+            )
     return lambda ends: ends == extent
 
 

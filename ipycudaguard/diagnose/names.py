@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from ipycudaguard.diagnose.frames import Place, culprit
+from ipycudaguard.diagnose.frames import FrameCopy, cell_frame
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.syntax import attributes, is_a, items, mentioned
 
@@ -39,8 +39,8 @@ class Named:
 class Names:
     """Everything that the variables reach, best name first."""
 
-    def __init__(self, stack: list[Place], scope: Scope) -> None:
-        main = culprit(stack, scope)
+    def __init__(self, stack: list[FrameCopy], scope: Scope) -> None:
+        main = cell_frame(stack, scope)
         places = sorted((p for p in reversed(stack) if p.user), key=lambda p: p is not main)
         top = next((p.locals for p in places if p.function == "<module>"), scope.namespace)
         top = top if any(p.globals is scope.namespace for p in places) else scope.namespace
@@ -115,13 +115,13 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
                 yield f".{key}", child
 
 
-def modules_on(stack: list[Place]) -> list[Module]:
+def modules_on(stack: list[FrameCopy]) -> list[Module]:
     """The modules whose methods are running, innermost first."""
     selves: Iterator[Any] = (place.locals.get("self") for place in reversed(stack))
     return list({id(own): own for own in selves if is_a(own, Module)}.values())
 
 
-def innermost_module(stack: list[Place], names: Names) -> tuple[str | None, Module | None]:
+def innermost_module(stack: list[FrameCopy], names: Names) -> tuple[str | None, Module | None]:
     found = [(name, module) for module in modules_on(stack) if (name := names.of(module))]
     # `self` means nothing outside its method, so any other name for an outer module is better.
     outside = [pair for pair in found if pair[0].partition(".")[0] != "self"]

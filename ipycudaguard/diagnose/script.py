@@ -9,7 +9,7 @@ import sys
 from torch.utils.data import get_worker_info
 
 from ipycudaguard.diagnose import syntax
-from ipycudaguard.diagnose.frames import Place
+from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.report import Report
 
 
@@ -28,7 +28,7 @@ def details(report: Report) -> list[str]:
     return lines
 
 
-def may_be_lost(error: BaseException, stack: list[Place]) -> bool:
+def may_be_lost(error: BaseException, stack: list[FrameCopy]) -> bool:
     """Whether an error in this child process might never reach the user.
 
     A launcher reports the first rank that fails. That is often a bystander, whose peer has gone.

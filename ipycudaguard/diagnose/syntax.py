@@ -13,17 +13,11 @@ from collections import UserDict
 from collections.abc import Iterator
 from typing import Any
 
-from ipycudaguard.diagnose.frames import Place
+from ipycudaguard.diagnose.frames import FrameCopy
 
-MISSING: Any = object()
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _QUOTED_KEY = re.compile(r"""\['([^'"]*)'\]""")
 _MAGIC_LINE = re.compile(r"^([ \t]*)(?:\w+ *= *)?(?:%%?[A-Za-z]|![^=]).*$", re.MULTILINE)
-
-
-def is_a(value: Any, kind: Any) -> bool:
-    """`isinstance` that runs no code of a proxy or a lazy object."""
-    return issubclass(type(value), kind)
 
 
 @functools.lru_cache(maxsize=8)
@@ -38,7 +32,7 @@ def _parse(source: str) -> ast.Module:
     return ast.Module([], [])
 
 
-def tree(place: Place) -> ast.Module:
+def tree(place: FrameCopy) -> ast.Module:
     return _parse("\n".join(place.code()))
 
 
@@ -54,7 +48,7 @@ def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
             yield from _around(child, line)
 
 
-def statement(place: Place) -> list[ast.AST]:
+def statement(place: FrameCopy) -> list[ast.AST]:
     """The parts of the statement that the frame is running, without any block beneath it."""
     found = [node for node in _around(tree(place), place.line) if isinstance(node, ast.stmt)]
     if place.span:  # several may share the line
@@ -65,7 +59,7 @@ def statement(place: Place) -> list[ast.AST]:
     return [part for part in ast.iter_child_nodes(found[-1]) if not isinstance(part, ast.stmt)]
 
 
-def mentioned(place: Place) -> list[str]:
+def mentioned(place: FrameCopy) -> list[str]:
     """The variables that the statement reads, those of the running expression first."""
     nodes = [
         node
@@ -78,7 +72,7 @@ def mentioned(place: Place) -> list[str]:
     return list(dict.fromkeys(node.id for node in nodes))
 
 
-def operands(place: Place) -> Iterator[tuple[str, Any]]:
+def operands(place: FrameCopy) -> Iterator[tuple[str, Any]]:
     """The statement's variables, attributes and items that can be read without running code."""
 
     def visit(node: ast.AST) -> Iterator[tuple[str, Any]]:
@@ -97,12 +91,12 @@ def operands(place: Place) -> Iterator[tuple[str, Any]]:
         yield from visit(part)
 
 
-def _is_augmented(target: ast.Name, place: Place) -> bool:
+def _is_augmented(target: ast.Name, place: FrameCopy) -> bool:
     nodes = _around(tree(place), place.line)
     return any(isinstance(node, ast.AugAssign) and node.target is target for node in nodes)
 
 
-def _evaluate(node: ast.AST, place: Place) -> Any:
+def _evaluate(node: ast.AST, place: FrameCopy) -> Any:
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Name):
@@ -122,14 +116,6 @@ def items(value: Any) -> Any:
     return attributes(value).get("data") if is_a(value, UserDict) else value
 
 
-def attributes(value: Any) -> dict[str, Any]:
-    try:
-        found = object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-    return found if type(found) is dict else {}
-
-
 def _attribute(owner: Any, name: str) -> Any:
     if owner is MISSING:
         return MISSING
@@ -145,7 +131,7 @@ def _attribute(owner: Any, name: str) -> Any:
     return MISSING
 
 
-def handles(place: Place, error: BaseException) -> bool:
+def handles(place: FrameCopy, error: BaseException) -> bool:
     """Whether the frame's line is in a `try` that will catch `error` and raise nothing further."""
     for node in _around(tree(place), place.line):
         if isinstance(node, ast.Try) and any(_covers(step, place.line) for step in node.body):
@@ -156,7 +142,7 @@ def handles(place: Place, error: BaseException) -> bool:
     return False
 
 
-def _names(node: ast.AST, place: Place, error: BaseException) -> bool:
+def _names(node: ast.AST, place: FrameCopy, error: BaseException) -> bool:
     if isinstance(node, ast.Tuple):
         return any(_names(part, place, error) for part in node.elts)
     kind = _evaluate(node, place)
@@ -165,7 +151,7 @@ def _names(node: ast.AST, place: Place, error: BaseException) -> bool:
     return any(kind is base for base in type(error).__mro__)
 
 
-def loop_names(place: Place) -> list[str]:
+def loop_names(place: FrameCopy) -> list[str]:
     """The variables of the loops that the frame is in, outermost first."""
     targets: list[ast.AST] = []
     own = place.function.rpartition(".")[2]
@@ -185,12 +171,12 @@ def loop_names(place: Place) -> list[str]:
     return [n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)]
 
 
-def _in_body(loop: ast.For | ast.AsyncFor, place: Place) -> bool:
+def _in_body(loop: ast.For | ast.AsyncFor, place: FrameCopy) -> bool:
     body = loop.body[0]
     return bool(place.span and (place.span[0], place.span[2]) >= (body.lineno, body.col_offset))
 
 
-def _in_comprehension(node: Any, place: Place) -> bool:
+def _in_comprehension(node: Any, place: FrameCopy) -> bool:
     if place.span is None:
         return False
     start, end = (place.span[0], place.span[2]), (place.span[1], place.span[3])

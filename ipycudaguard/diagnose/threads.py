@@ -17,9 +17,9 @@ _ENDED = "The thread has ended. If the cell is still waiting for it, interrupt t
 
 def report_of(error: BaseException | None) -> Report | None:
     """Like `find_report`, but it loads no diagnosis into a process that has had no fault."""
-    if error is None or "ipycudaguard.diagnose.guard" not in sys.modules:
+    if error is None or "ipycudaguard.diagnose.checker" not in sys.modules:
         return None
-    from ipycudaguard.diagnose.guard import find_report
+    from ipycudaguard.diagnose.checker import find_report
 
     return find_report(error)
 

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ipycudaguard.checks.demand import Demand
-from ipycudaguard.checks.override import hide_from_dynamo
-from ipycudaguard.checks.rule import INDEX_TYPES
-from ipycudaguard.checks.wrapping import unchecked
-from ipycudaguard.diagnose import frames, guard, holder, values
-from ipycudaguard.diagnose.context import MOST_OPERANDS, line_values, operand, surround
+from ipycudaguard.compat.override import hide_from_dynamo
+from ipycudaguard.diagnose import checker, frames, user_tensor, values
+from ipycudaguard.diagnose.context import MOST_OPERANDS, add_context, line_values, operand
 from ipycudaguard.diagnose.errors import context_error
+from ipycudaguard.diagnose.launch_report import FaultContext
 from ipycudaguard.diagnose.lineage import MOST_OPS, Input, Lineage, Node, Site, layout_of
 from ipycudaguard.diagnose.names import Names
 from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.diagnose.stopped import Scene
 from ipycudaguard.report import Hint, Number, Report, Step
+from ipycudaguard.rules.requirement import Requirement
+from ipycudaguard.rules.rule import INDEX_TYPES
+from ipycudaguard.rules.wrapping import unchecked
 
 _UNINITIALISED = ("empty", "new_empty", "resize")
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_"})
@@ -35,7 +35,7 @@ _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "uniform_", "normal_", "rand
 def tracing(scope: Scope, stop_before: int | None = None) -> Iterator[Trace]:
     """Trace the block. `stop_before` is the `failed_launch` of an earlier run of the same code."""
     trace = Trace(scope, stop_before)
-    guard.observers.append(trace.observe)
+    checker.observers.append(trace.observe)
     try:
         with _Mode(trace):
             yield trace
@@ -43,7 +43,7 @@ def tracing(scope: Scope, stop_before: int | None = None) -> Iterator[Trace]:
         trace.recall(error)
         raise
     finally:
-        guard.observers.remove(trace.observe)
+        checker.observers.remove(trace.observe)
 
 
 class _Mode(TorchDispatchMode):
@@ -69,7 +69,7 @@ class Trace:
         self._ordinals = itertools.count()
         self._lineage = Lineage()
         self._forward_sites: OrderedDict[int, Site] = OrderedDict()
-        self._fault: tuple[type[guard.StoppedLaunch], list[Step]] | None = None
+        self._fault: tuple[type[checker.StoppedLaunch], list[Step]] | None = None
         self._recalled: dict[str, list[Number] | None] = {}
         with unchecked():
             for named in Names([], scope).instances(Tensor):
@@ -88,21 +88,23 @@ class Trace:
             if hint.fix == "%cudaguard replay --trace":  # which is what this is
                 hint.fix = None
 
-    def observe(self, error: guard.StoppedLaunch, scene: Scene) -> None:
+    def observe(self, error: checker.StoppedLaunch, context: FaultContext) -> None:
         with unchecked():
-            steps = self._lineage.steps(scene.fault.demand)
+            steps = self._lineage.steps(context.fault.requirement)
         forward = (
-            self._forward_sites.get(scene.sequence_nr) if scene.sequence_nr is not None else None
+            self._forward_sites.get(context.sequence_nr)
+            if context.sequence_nr is not None
+            else None
         )
         if forward:
-            text = f"The forward pass made `{scene.backward}` here."
+            text = f"The forward pass made `{context.backward}` here."
             steps.append(Step(text, frame=forward.frame()))
         site = self._site()
-        text = f"`{scene.fault.op}` was stopped before it read the value."
-        in_backward = scene.backward and not (site and site.function.endswith("backward"))
-        place = frames.culprit(scene.stack, self._scope) if in_backward or not site else None
+        text = f"`{context.fault.op}` was stopped before it read the value."
+        in_backward = context.backward and not (site and site.function.endswith("backward"))
+        place = frames.cell_frame(context.stack, self._scope) if in_backward or not site else None
         frame = place.frame() if place else site.frame() if site else None
-        self._fault = type(error), [*steps, Step(text, scene.fault.op, frame)]
+        self._fault = type(error), [*steps, Step(text, context.fault.op, frame)]
 
     def recall(self, error: Exception) -> None:
         """Keep the last known ranges of the failed line's tensors.
@@ -110,7 +112,7 @@ class Trace:
         Triton and pybind11 kernels bypass the dispatcher, so no rerun can stop just before them.
         """
         with unchecked():
-            stack = frames.places(frames.unwound(error.__traceback__), self._scope)
+            stack = frames.places(frames.of_traceback(error.__traceback__), self._scope)
             for name, value in line_values(stack, self._scope, Names(stack, self._scope), True):
                 self._recalled[name] = values.seen(self._lineage.recorded_extent(value))
 
@@ -127,7 +129,7 @@ class Trace:
             on_device = any(tensor.is_cuda for _, tensor in operands)
             ordinal = next(self._ordinals) if on_device else None
             if ordinal is not None and ordinal == self._stop_before:
-                raise guard.error_for(self._report_before(func, operands), (RuntimeError,))
+                raise checker.error_for(self._report_before(func, operands), (RuntimeError,))
             # Reading the operands also waits, so an earlier failure is not blamed on this op.
             unread = {key for key in written if key in kwargs or name in _OVERWRITES}
             views = func.is_view and name not in ("to", "reshape", "contiguous", "flatten")
@@ -221,10 +223,10 @@ class Trace:
         report = Report("device", f"`{op}` failed on the GPU", op=op, gpu="usable")
         report.device = next(str(tensor.device) for _, tensor in operands if tensor.is_cuda)
         report.notes.append("The replay stopped just before that launch, to read its operands.")
-        names = surround(report, guard.current_stack(self._scope), self._scope)
+        names = add_context(report, checker.current_stack(self._scope), self._scope)
         operands = operands[:MOST_OPERANDS]
         for argument, tensor in operands:
-            held = holder.find(tensor, tensor, names)
+            held = user_tensor.find(tensor, tensor, names)
             report.tensors.append(operand(held.name if held else argument, tensor))
             report.tensors[-1].seen = values.seen(values.extent(tensor))
         self._suspect(report, [tensor for _, tensor in operands])
@@ -246,7 +248,7 @@ class Trace:
                 f"rows. If it indexes them, it must stay within 0 to {size - 1}."
             )
             report.hints.append(Hint("index-range", cause))
-            report.trace = self._lineage.steps(Demand(found.name, tensor, 0, size - 1, ""))
+            report.trace = self._lineage.steps(Requirement(found.name, tensor, 0, size - 1, ""))
             return
 
 
@@ -254,7 +256,7 @@ def _caller_of_apply() -> FrameType | None:
     """The frame that applied the custom Function whose `forward` is running, if one is."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return None  # `apply` turns forward-mode gradients off
-    for frame, _, _ in reversed(frames.live(sys._getframe())):
+    for frame, _, _ in reversed(frames.of_thread(sys._getframe())):
         if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
             return frame.f_back
     return None

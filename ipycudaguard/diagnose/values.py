@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ipycudaguard.checks.demand import Demand, chunks
-from ipycudaguard.checks.reading import extremes, read
 from ipycudaguard.diagnose.context import dtype_name
 from ipycudaguard.report import Example, Histogram, Number, Offender, Window
+from ipycudaguard.rules.reading import extremes, read
+from ipycudaguard.rules.requirement import Requirement, chunks
 
 _MOST_EXAMPLES = 32
 _MOST_BAD_VALUES = 8
@@ -89,37 +89,40 @@ def on_host(tensor: Tensor) -> np.ndarray:
 
 
 def _judge(
-    demand: Demand, part: Tensor, bad: Tensor | None, only: Tensor | None
+    requirement: Requirement, part: Tensor, bad: Tensor | None, only: Tensor | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The values, which of them the kernel reads, and which are bad."""
     values = np.atleast_1d(on_host(part))
     used = np.ones(values.shape, bool) if only is None else only.cpu().numpy().reshape(values.shape)
-    if demand.exempt is not None:
-        used = used & (values != demand.exempt)
+    if requirement.exempt is not None:
+        used = used & (values != requirement.exempt)
     if bad is not None:
         return values, used, bad.cpu().numpy().reshape(values.shape)
-    good = np.isfinite(values) if demand.finite else values == values
-    if demand.low is not None:
-        good &= values >= demand.low
-    if demand.high is not None:
-        good &= values <= demand.high
+    good = np.isfinite(values) if requirement.finite else values == values
+    if requirement.low is not None:
+        good &= values >= requirement.low
+    if requirement.high is not None:
+        good &= values <= requirement.high
     return values, used, used & ~good
 
 
-def _scan(demand: Demand) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    masks = [itertools.repeat(None) if m is None else chunks(m) for m in (demand.bad, demand.only)]
-    for part, bad, only in zip(chunks(demand.tensor), *masks, strict=False):
-        values, used, wrong = _judge(demand, part, bad, only)
+def _scan(requirement: Requirement) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    masks = [
+        itertools.repeat(None) if m is None else chunks(m)
+        for m in (requirement.bad, requirement.only)
+    ]
+    for part, bad, only in zip(chunks(requirement.tensor), *masks, strict=False):
+        values, used, wrong = _judge(requirement, part, bad, only)
         yield values.ravel(), used.ravel(), wrong.ravel()
 
 
-def describe(demand: Demand, name: str | None, device: str) -> Offender:
-    tensor = demand.tensor
+def describe(requirement: Requirement, name: str | None, device: str) -> Offender:
+    tensor = requirement.tensor
     count, start, firsts = 0, 0, list[int]()
     ends: list[float] = []
     good_ends: list[float] = []
     commonest: Counter[Number] = Counter()
-    for values, used, bad in _scan(demand):
+    for values, used, bad in _scan(requirement):
         count += int(bad.sum())
         firsts += (np.flatnonzero(bad)[: _MOST_EXAMPLES - len(firsts)] + start).tolist()
         start += len(values)
@@ -131,8 +134,12 @@ def describe(demand: Demand, name: str | None, device: str) -> Offender:
             dict(zip(map(number, distinct[top].tolist()), counts[top].tolist(), strict=True))
         )
         commonest = Counter(dict(commonest.most_common(_MOST_COUNTED)))
-    bounds = [demand.low, demand.high]
-    empty = demand.low is not None and demand.high is not None and demand.high < demand.low
+    bounds = [requirement.low, requirement.high]
+    empty = (
+        requirement.low is not None
+        and requirement.high is not None
+        and requirement.high < requirement.low
+    )
     return Offender(
         name,
         list(tensor.shape),
@@ -141,8 +148,8 @@ def describe(demand: Demand, name: str | None, device: str) -> Offender:
         valid=None if empty or bounds == [None, None] else list(bounds),
         seen=seen((min(ends), max(ends))) if ends else None,
         bad_count=count,
-        examples=[_example(demand, first) for first in firsts],
-        histogram=_histogram(demand, good_ends, commonest.most_common(_MOST_BAD_VALUES)),
+        examples=[_example(requirement, first) for first in firsts],
+        histogram=_histogram(requirement, good_ends, commonest.most_common(_MOST_BAD_VALUES)),
     )
 
 
@@ -150,21 +157,23 @@ def _ends(values: np.ndarray) -> list[float]:
     return [values.min().item(), values.max().item()] if values.size else []
 
 
-def _histogram(demand: Demand, good: list[float], bad: list[tuple[Number, int]]) -> Histogram:
-    low = min(good, default=0) if demand.low is None else demand.low
-    high = max(low, max(good, default=0) if demand.high is None else demand.high)
-    whole = not demand.tensor.is_floating_point()
+def _histogram(
+    requirement: Requirement, good: list[float], bad: list[tuple[Number, int]]
+) -> Histogram:
+    low = min(good, default=0) if requirement.low is None else requirement.low
+    high = max(low, max(good, default=0) if requirement.high is None else requirement.high)
+    whole = not requirement.tensor.is_floating_point()
     width = high - low + whole or 1
     bins = int(min(_BINS, width)) if whole else _BINS
     counts = np.zeros(bins, np.int64)
-    for values, used, wrong in _scan(demand) if good else ():
+    for values, used, wrong in _scan(requirement) if good else ():
         shares = (values[used & ~wrong & np.isfinite(values)] - float(low) + whole / 2) / width
         counts += np.bincount((shares * bins).astype(np.int64).clip(0, bins - 1), minlength=bins)
     return Histogram([low, high], counts.tolist(), [v for v, _ in bad], [n for _, n in bad])
 
 
-def _example(demand: Demand, flat: int) -> Example:
-    shape = demand.tensor.shape
+def _example(requirement: Requirement, flat: int) -> Example:
+    shape = requirement.tensor.shape
     position = [int(place) for place in np.unravel_index(flat, shape)] if shape else []
     origin, view = position[:-2], list[int | slice](position[:-2])
     for place, size, most in zip(
@@ -172,8 +181,8 @@ def _example(demand: Demand, flat: int) -> Example:
     ):
         origin.append(max(0, min(place - most // 2, size - most)))
         view.append(slice(origin[-1], origin[-1] + most))
-    bad, only = (None if m is None else m[tuple(view)] for m in (demand.bad, demand.only))
-    values, _, wrong = _judge(demand, demand.tensor[tuple(view)], bad, only)
+    bad, only = (None if m is None else m[tuple(view)] for m in (requirement.bad, requirement.only))
+    values, _, wrong = _judge(requirement, requirement.tensor[tuple(view)], bad, only)
     rows = [[number(value) for value in row] for row in np.atleast_2d(values).tolist()]
     window = Window(origin, rows, np.atleast_2d(wrong).tolist())
-    return Example(position, number(demand.tensor[tuple(position)].item()), window)
+    return Example(position, number(requirement.tensor[tuple(position)].item()), window)

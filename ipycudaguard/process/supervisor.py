@@ -18,8 +18,8 @@ from typing import Any
 import psutil
 
 from ipycudaguard.process.channel import Channel, Disconnected
-from ipycudaguard.process.template import DESCRIPTORS, Order, python_command
-from ipycudaguard.state.memory import Arena
+from ipycudaguard.process.template import DESCRIPTORS, WorkerSpec, python_command
+from ipycudaguard.state.graph.memory import BlobFile
 
 _TICK = 0.1
 _PIPE_READ = 1 << 16
@@ -42,14 +42,14 @@ class Template:
 
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
-        self.control: Connection[Any, Any] = Connection(os.dup(self.socket.fileno()))
+        self.control = Channel(os.dup(self.socket.fileno()))
         lifeline, self._lifeline = os.pipe()
         self._log = private_file(in_memory=False)
         template = python_command("ipycudaguard.process.template", "serve", theirs.fileno())
         with theirs, open(lifeline):
-            self.keeper = subprocess.Popen(
+            self.watchdog = subprocess.Popen(
                 python_command(
-                    "ipycudaguard.process.keeper", "keep", lifeline, theirs.fileno(), template
+                    "ipycudaguard.process.watchdog", "watch", lifeline, theirs.fileno(), template
                 ),
                 pass_fds=[lifeline, theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -60,19 +60,17 @@ class Template:
 
     def is_alive(self) -> bool:
         # It never speaks unasked, so anything to read is the end of the stream.
-        return self.keeper.poll() is None and not self.control.poll()
+        return self.watchdog.poll() is None and not self.control.connection.poll()
 
-    def start(self, order: Order, descriptors: list[int]) -> None:
-        with contextlib.suppress(ConnectionError):  # the worker's channel will report it
-            self.control.send(order)
-            socket.send_fds(self.socket, [b"."], descriptors)
+    def start(self, request: StartWorker, files: Descriptors) -> None:
+        # If the template is gone, the worker's channel will report it.
+        with contextlib.suppress(Disconnected, ConnectionError):
+            self.control.notify(request)
+            socket.send_fds(self.socket, [b"."], files)
 
     def reap(self) -> int | None:
-        """Kill the worker if it lives, and return its exit status if that can be known."""
-        with contextlib.suppress(EOFError, ConnectionError):
-            self.control.send(None)
-            status: int | None = self.control.recv()
-            return status
+        with contextlib.suppress(Disconnected):
+            return self.control.call(Reap())
         return None
 
     def log(self) -> str:
@@ -83,39 +81,54 @@ class Template:
         self.socket.close()
         os.close(self._lifeline)
         os.close(self._log)
-        self.keeper.terminate()
-        self.keeper.wait()
+        self.watchdog.terminate()
+        self.watchdog.wait()
+
+
+class Listener(Protocol):
+    """Is told what happens while the kernel waits for a worker."""
+
+    def on_output(self, stream: str, text: str) -> None: ...
+
+    def on_tick(self, worker: Worker) -> None: ...
 
 
 class Worker:
     """One worker: its channel, its two output pipes, and the files that carry bytes each way."""
 
-    def __init__(self, template: Template, order: Order, in_memory: bool) -> None:
-        self.template, self.order = template, order
+    def __init__(self, template: Template, request: StartWorker, in_memory: bool) -> None:
+        self.template = template
         self.process: psutil.Process | None = None
-        self.on_output: Callable[[str, str], None] = lambda stream, text: None
-        self.on_tick: Callable[[], None] = lambda: None
-        self.outbound, self.inbound = Arena(private_file(in_memory)), Arena(private_file(in_memory))
-        self._crash = private_file(in_memory)
+        self._crash, self.outbound, self.inbound = (private_file(in_memory) for _ in range(3))
         ours, theirs = (end.detach() for end in socket.socketpair())
-        self.channel = Channel(ours)
-        self.channel.wait = self._wait
+        self.channel = Channel(ours, self._wait)
+        self._pid = self.channel.post(Hello())
+        self._listener: Listener | None = None
         self._pipes: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
-        given = {"channel": theirs}
-        for stream in ("stdout", "stderr"):
-            source, given[stream] = os.pipe()
-            os.set_blocking(source, False)
-            self._pipes[source] = stream, codecs.getincrementaldecoder("utf-8")("replace")
-        kept = {"crash": self._crash, "outbound": self.outbound.fd, "inbound": self.inbound.fd}
-        template.start(order, [(given | kept)[name] for name in DESCRIPTORS])
-        for fd in given.values():
+        out, err = map(self._pipe, ("stdout", "stderr"))
+        files = Descriptors(theirs, out, err, self._crash, self.outbound, self.inbound)
+        template.start(request, files)
+        for fd in (theirs, out, err):
             os.close(fd)
 
-    def await_birth(self) -> None:
+    def _pipe(self, stream: str) -> int:
+        ours, theirs = os.pipe()
+        os.set_blocking(ours, False)
+        self._pipes[ours] = stream, codecs.getincrementaldecoder("utf-8")("replace")
+        return theirs
+
+    @contextlib.contextmanager
+    def reporting_to(self, listener: Listener) -> Iterator[None]:
+        self._listener = listener
+        try:
+            yield
+        finally:
+            self._listener = None
+
+    def await_start(self) -> None:
         if self.process is None:
-            pid = self.channel.reply()
             try:
-                self.process = psutil.Process(pid)
+                self.process = psutil.Process(self._pid())
             except psutil.NoSuchProcess:
                 raise Disconnected from None
 
@@ -155,9 +168,9 @@ class Worker:
         return _text(self._crash)
 
     def end(self) -> int | None:
-        """Kill the worker and its children, relay its last words, and return its exit status."""
+        """Kill the worker and its children, relay its last output, and return its exit status."""
         if self.process is None:
-            return None  # the template is still importing, and will reap it at the next order
+            return None  # the template is still importing, and will reap it at the next request
         family = [self.process]
         with contextlib.suppress(psutil.Error):
             family += self.process.children(recursive=True)
@@ -169,10 +182,8 @@ class Worker:
         return status
 
     def close(self) -> None:
-        """Close everything but the arenas, which may hold work to keep."""
         self.channel.close()
-        self.channel.wait = lambda: None  # with no cycle left, the arenas close when let go
-        for fd in (*self._pipes, self._crash):
+        for fd in (*self._pipes, self._crash, self.outbound, self.inbound):
             os.close(fd)
         self._pipes.clear()
 
@@ -180,18 +191,19 @@ class Worker:
         """Pass on what the pipes hold now. A child that never stops writing cannot stall this."""
         for fd, (stream, decoder) in list(self._pipes.items()):
             with contextlib.suppress(BlockingIOError):
-                if data := os.read(fd, _PIPE_READ):
-                    self.on_output(stream, decoder.decode(data))
-                else:
+                if not (data := os.read(fd, _PIPE_READ)):
                     os.close(fd)
                     del self._pipes[fd]
+                elif self._listener:
+                    self._listener.on_output(stream, decoder.decode(data))
 
     def _wait(self) -> None:
         channel, poller = self.channel.connection.fileno(), select.poll()
         for fd in (channel, *self._pipes):
             poller.register(fd, select.POLLIN)
         while True:
-            self.on_tick()
+            if self._listener:
+                self._listener.on_tick(self)
             ready = dict(poller.poll(_TICK * 1000))
             self.relay()  # first, since the worker wrote it before the message
             if channel in ready:

@@ -19,25 +19,10 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from ipycudaguard.state import settings
-from ipycudaguard.state.provenance import package
+from ipycudaguard.state.modules.provenance import package
 
 WORKER = "ipycudaguard.worker.main"
-DESCRIPTORS = ("channel", "stdout", "stderr", "crash", "outbound", "inbound")
 _NOT_INITIALIZED = 3
-
-
-@dataclass
-class Order:
-    """How to make one worker."""
-
-    early: dict[str, Any]
-    modules: list[str]
-    environment: dict[str, str]
-    # How the kernel's shell looks to libraries.
-    looks: dict[str, Any]
-    # A command to start a fresh interpreter under, which may be empty. None means fork.
-    launcher: list[str] | None = None
-    descriptors: dict[str, int] = field(default_factory=dict)
 
 
 def python_command(module: str, function: str, *args: Any) -> list[str]:
@@ -46,7 +31,7 @@ def python_command(module: str, function: str, *args: Any) -> list[str]:
         "import sys, json; sys.path[:], args = json.loads(sys.argv[1]); "
         f"from {module} import {function}; {function}(*args)"
     )
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = cpython.interpreter_flags()
     arguments = json.dumps([list(map(os.fspath, sys.path)), args])
     return [sys.executable, *flags, "-P", "-c", program, arguments]
 
@@ -58,42 +43,42 @@ def serve(control: int) -> None:
 class Template:
     def __init__(self, control: int) -> None:
         self.socket = socket.socket(fileno=os.dup(control))
-        self.control: Connection[Any, Any] = Connection(control)
+        self.control = Channel(control)
         self.tried: set[str] = set()
         self.worker = 0
         self.spawned: subprocess.Popen[bytes] | None = None
 
     def run(self) -> None:
-        with contextlib.suppress(EOFError, ConnectionError):
+        routes = StartWorker.handled_by(self._start), Reap.handled_by(lambda _: self._reap())
+        with contextlib.suppress(Disconnected, ConnectionError), self.control.serving(*routes):
             while True:
-                if (order := self.control.recv()) is None:
-                    self.control.send(self._reap())
-                    continue
-                fds = socket.recv_fds(self.socket, 1, len(DESCRIPTORS))[1]
-                order.descriptors = dict(zip(DESCRIPTORS, fds, strict=True))
-                self._reap()
-                self._start(order)
-                for fd in fds:
-                    os.close(fd)
+                self.control.serve_one()
         self._reap()
         os._exit(0)
 
-    def _start(self, order: Order) -> None:
-        settings.apply(settings.EARLY, order.early)
-        if order.launcher is not None:
+    def _start(self, request: StartWorker) -> None:
+        files = Descriptors(*socket.recv_fds(self.socket, 1, len(Descriptors._fields))[1])
+        self._reap()
+        settings.apply(settings.EARLY, request.early)
+        if request.launcher is None:
+            self._fork(request, files)
+        else:
             self.spawned = subprocess.Popen(
-                [*order.launcher, *python_command(WORKER, "serve", order.descriptors, order.looks)],
-                env=os.environ | order.environment,
-                pass_fds=list(order.descriptors.values()),
-                stderr=order.descriptors["stderr"],
+                [*request.launcher, *python_command(WORKER, "serve", files, request.shell)],
+                env=os.environ | request.environment,
+                pass_fds=files,
+                stderr=files.stderr,
                 process_group=0,
             )
             self.worker = self.spawned.pid
-            return
+        for fd in files:
+            os.close(fd)
+
+    def _fork(self, request: StartWorker, files: Descriptors) -> None:
         worker = importlib.import_module(WORKER)
-        worker.resemble(order.looks)
-        unknown = [name for name in order.modules if name not in sys.modules]
-        self._learn([name for name in unknown if name not in self.tried])
+        worker.resemble(request.shell)
+        unknown = [name for name in request.modules if name not in sys.modules]
+        self._import_safely([name for name in unknown if name not in self.tried])
         self.tried.update(unknown)
         worker.prepare()
         gc.freeze()  # or a collection in the worker would copy every page
@@ -102,8 +87,8 @@ class Template:
             os.setpgid(0, 0)
             self.control.close()
             self.socket.close()
-            os.environ.update(order.environment)
-            worker.serve(order.descriptors, order.looks)
+            os.environ.update(request.environment)
+            worker.serve(files, request.shell)
 
     def _reap(self) -> int | None:
         """End the worker with all that it started, and return how it ended."""
@@ -115,14 +100,14 @@ class Template:
         worker, spawned, self.worker, self.spawned = self.worker, self.spawned, 0, None
         return spawned.wait() if spawned else os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
 
-    def _learn(self, modules: list[str]) -> None:
+    def _import_safely(self, modules: list[str]) -> None:
         """Import all that leaves this process fit to fork. Each worker imports the rest."""
         if not modules or self._try(modules):
             return
         groups = [list(names) for _, names in itertools.groupby(modules, package)]
         if len(groups) > 1:
             for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
-                self._learn([name for names in half for name in names if name not in sys.modules])
+                self._import_safely([name for names in half for name in names if name not in sys.modules])
 
     def _try(self, modules: list[str]) -> bool:
         """Import in a child. If that does no harm, the child carries on as the template."""
@@ -141,14 +126,6 @@ class Template:
         os.write(report, b"1")
         os.close(report)
         return True
-
-
-def import_quietly(modules: list[str]) -> None:
-    """Import what can be imported. A module that the cell needs will fail again, aloud."""
-    for name in modules:
-        if name not in sys.modules:
-            with contextlib.suppress(Exception, SystemExit):
-                importlib.import_module(name)
 
 
 def _driver_touched() -> bool:

@@ -1,4 +1,4 @@
-"""The exception that carries a report."""
+"""The exceptions that end a cell."""
 
 from __future__ import annotations
 
@@ -14,3 +14,10 @@ class GuardError(Exception):
 
     def __str__(self) -> str:
         return self.report.headline
+
+
+class GuardRefused(RuntimeError):
+    """Something could not be done. The message says why, and what became of the variables."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"cudaguard: {self}"]

@@ -19,29 +19,29 @@ import xxhash
 
 from ipycudaguard.session import stored_names
 from ipycudaguard.session.options import GuardRefused
-from ipycudaguard.state.decode import Parcel
-from ipycudaguard.state.memory import CHUNK, Arena, Blob
+from ipycudaguard.state.graph.decode import Payload
+from ipycudaguard.state.graph.memory import CHUNK, Blob, BlobFile
 
 VERSION = 1
 _MAGIC = b"ipycudaguard"
 _HEADER = struct.Struct("<12sIQQQ")
 
 
-def write(path: Path, pack: Callable[[Arena], Parcel], facts: dict[str, Any]) -> None:
+def write(path: Path, pack: Callable[[BlobFile], Payload], facts: dict[str, Any]) -> None:
     """The file appears whole and verified, or the old one stays."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     fd, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # mode 0600
-    arena = Arena(fd, _HEADER.size)
+    blob_file = BlobFile(fd, _HEADER.size)
     try:
-        parcel = pack(arena)
-        blobs = {index: tuple(blob) for index, blob in parcel.blobs.items()}
-        records = stored_names.to_stored(parcel.records)
-        contents = {"labels": parcel.labels, "values": parcel.values, "records": records}
+        payload = pack(blob_file)
+        blobs = {index: tuple(blob) for index, blob in payload.blobs.items()}
+        records = stored_names.to_stored(payload.records)
+        contents = {"labels": payload.labels, "values": payload.values, "records": records}
         index = pickle.dumps(facts | contents | {"blobs": blobs}, protocol=5)
         with open(fd, "r+b", closefd=False) as file:
             digest = xxhash.xxh3_64_intdigest(index)
-            file.write(_HEADER.pack(_MAGIC, VERSION, arena.end, len(index), digest))
-            file.seek(arena.end)
+            file.write(_HEADER.pack(_MAGIC, VERSION, blob_file.end, len(index), digest))
+            file.seek(blob_file.end)
             file.write(index)
         os.fsync(fd)
         read(Path(draft))
@@ -51,16 +51,16 @@ def write(path: Path, pack: Callable[[Arena], Parcel], facts: dict[str, Any]) ->
         raise
 
 
-def read(path: Path) -> tuple[Parcel, Arena, dict[str, Any]]:
+def read(path: Path) -> tuple[Payload, BlobFile, dict[str, Any]]:
     """Checks every byte before it returns."""
-    arena = Arena(os.open(path, os.O_RDONLY))
-    status = os.fstat(arena.fd)
+    blob_file = BlobFile(os.open(path, os.O_RDONLY))
+    status = os.fstat(blob_file.fd)
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
         raise GuardRefused(
             f"{path} belongs to another user, or others may write to it. Restoring runs the code "
             "in it, so nothing was restored."
         )
-    with open(arena.fd, "rb", closefd=False) as file:
+    with open(blob_file.fd, "rb", closefd=False) as file:
         header = file.read(_HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
             raise GuardRefused(f"{path} is not a recovery file. Nothing was restored.")
@@ -85,8 +85,8 @@ def read(path: Path) -> tuple[Parcel, Arena, dict[str, Any]]:
             if hasher.intdigest() != blob.digest:
                 _damaged(path, "a tensor's bytes fail their checksum")
     records = stored_names.from_stored(index.pop("records"))
-    parcel = Parcel(index.pop("values"), index.pop("labels"), records, [], blobs)
-    return parcel, arena, index
+    payload = Payload(index.pop("values"), index.pop("labels"), records, [], blobs)
+    return payload, blob_file, index
 
 
 def _damaged(path: Path, how: str) -> NoReturn:

@@ -9,8 +9,8 @@ from typing import Any
 
 from IPython.core.displayhook import DisplayHook
 
+from ipycudaguard.protocol.cell import Cell
 from ipycudaguard.session.history import Source
-from ipycudaguard.worker.messages import Cell
 
 HEADER = "# %%cudaguard"
 
@@ -25,7 +25,7 @@ def prepare(shell: Any, source: Source, number: int) -> Cell:
     return Cell(text, filename, number, "none" if quiet else shell.ast_node_interactivity, awaits)
 
 
-def code_of(shell: Any, cell: Cell) -> types.CodeType:
+def compiled(shell: Any, cell: Cell) -> types.CodeType:
     return _compile(shell, cell.source, cell.filename)
 
 
@@ -35,20 +35,13 @@ def _compile(shell: Any, text: str, filename: str) -> types.CodeType:
     return code
 
 
-def shell_looks(shell: Any) -> dict[str, Any]:
-    return {
-        "class": type(shell).__name__,
-        "sections": [name for name in shell.config if name.endswith("App")],
-        "kernel": hasattr(shell, "kernel"),
-    }
+def shell_identity(shell: Any) -> ShellIdentity:
+    sections = [name for name in shell.config if name.endswith("App")]
+    return ShellIdentity(type(shell).__name__, sections, hasattr(shell, "kernel"))
 
 
-def shell_options(shell: Any) -> dict[str, Any]:
+def shell_options(shell: Any) -> ShellOptions:
     """What the worker's shell needs to behave like this one."""
-    return {
-        "traits": {trait: getattr(shell, trait) for trait in ("colors", "automagic")},
-        "xmode": shell.InteractiveTB.mode,
-        "future flags": shell.compile.flags,
-        "cell numbers": shell.compile._filename_map,
-        "formats": list(shell.display_formatter.active_types),
-    }
+    traits = {trait: getattr(shell, trait) for trait in ("colors", "automagic")}
+    mode, formats = shell.InteractiveTB.mode, list(shell.display_formatter.active_types)
+    return ShellOptions(traits, mode, shell.compile.flags, ipython.cell_numbers(shell), formats)

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ipycudaguard.checks.wrapping import unprotected
-from ipycudaguard.diagnose.guard import checking, find_report
+from ipycudaguard.diagnose.checker import checking, find_report
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.threads import showing_thread_faults
+from ipycudaguard.rules.wrapping import unprotected
 from ipycudaguard.session import cells
-from ipycudaguard.session.guard import Failure, Session
 from ipycudaguard.session.history import Source
 from ipycudaguard.session.options import Options
+from ipycudaguard.session.session import Failure, Session
 from ipycudaguard.worker.tracebacks import without_our_frames
 
 
@@ -23,9 +23,8 @@ async def run(session: Session, source: Source, options: Options, result: Any) -
     shell = session.shell
     cell = cells.prepare(shell, source, session.number)
     tree = shell.transform_ast(shell.compile.ast_parse(cell.source, cell.filename))
-    usual: Callable[..., None] = shell.showtraceback
 
-    def showtraceback(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+    def showtraceback(usual: Any, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         error = (exc_tuple or sys.exc_info())[1]
         if error is not None and (report := find_report(error)):
             failed = session.fail(report, Failure(source, options, session.entry))
@@ -40,17 +39,6 @@ async def run(session: Session, source: Source, options: Options, result: Any) -
             stack.enter_context(showing_thread_faults(lambda report: session.fail(report, None)))
         else:
             stack.enter_context(unprotected())
-        overridden = "showtraceback" in vars(shell)
-        shell.showtraceback = showtraceback
-        stack.callback(
-            lambda: (
-                setattr(shell, "showtraceback", usual)
-                if overridden
-                else delattr(shell, "showtraceback")
-            )
-        )
-        return bool(
-            await shell.run_ast_nodes(
-                tree.body, cell.filename, cell.interactivity, shell.compile, result
-            )
-        )
+        stack.enter_context(wrapped_method(shell, "showtraceback", showtraceback))
+        nodes = tree.body, cell.filename, cell.interactivity, shell.compile, result
+        return bool(await shell.run_ast_nodes(*nodes))

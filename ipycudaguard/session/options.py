@@ -1,10 +1,11 @@
-"""How to run one cell, and the error for a cell that cannot be run that way."""
+"""How to run one cell."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-UNCHANGED = "Your variables are as they were before the cell."
+
+ReplayMode = Literal["plain", "trace", "cpu", "sanitizer"]
 
 
 class Options(NamedTuple):
@@ -15,10 +16,3 @@ class Options(NamedTuple):
     lend: bool = False
     fork: bool = True
     memfd: bool = True
-
-
-class GuardRefused(RuntimeError):
-    """Something could not be done. The message says why, and what became of the variables."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"cudaguard: {self}"]

@@ -15,45 +15,38 @@ from typing import Any
 import xxhash
 
 from ipycudaguard.session import archive, cells, health
-from ipycudaguard.session.attendant import Interrupts
-from ipycudaguard.session.guard import Session
+from ipycudaguard.session.capacity import size
+from ipycudaguard.session.kernel_table import BOOKKEEPING
+from ipycudaguard.session.monitor import Interrupts
 from ipycudaguard.session.options import GuardRefused
-from ipycudaguard.session.originals import BOOKKEEPING
-from ipycudaguard.session.room import size
-from ipycudaguard.state.atlas import Atlas, specials
-from ipycudaguard.state.decode import Parcel, references
-from ipycudaguard.state.encode import Walk
-from ipycudaguard.state.kinds import Description, Record, is_a
-from ipycudaguard.state.lost import LOST
-from ipycudaguard.state.provenance import is_installed
+from ipycudaguard.session.session import Session
+from ipycudaguard.state.graph.changes import Replica, no_collection
+from ipycudaguard.state.graph.decode import Payload, references
+from ipycudaguard.state.graph.encode import Encoder
+from ipycudaguard.state.graph.kinds import Description, Record, is_a
+from ipycudaguard.state.graph.lost import LOST
+from ipycudaguard.state.graph.reducers.code import CODE
+from ipycudaguard.state.modules.provenance import is_installed
+from ipycudaguard.state.modules.resolver import Resolver, specials
+from ipycudaguard.state.modules.watcher import MISSING
 from ipycudaguard.state.reach import mentions
-from ipycudaguard.state.reducers.code import CODE
-from ipycudaguard.state.replica import Replica, no_collection
-from ipycudaguard.state.watch import MISSING
 
-_ON_DEVICE = "its values were on the GPU"
+# What a lost record says it stands for, when that is a storage on the GPU.
+_ON_DEVICE = "device storage"
 _MOST_NAMES = 30
-WHAT_NEXT = (
-    "`%cudaguard replay` reruns this kernel's cells with checks on, to find the cause. "
-    "`%cudaguard recover` saves what survives, for `%cudaguard restore` after the restart."
-)
-_NEXT_TIME = (
-    "No check stopped this fault. After the restart, start the cell with `%%cudaguard`: the kernel "
-    "then survives it, and Replay with a trace (`%cudaguard replay --trace`) names the launch."
-)
 
 
-class _Survivors(Replica):
+class _Survivors(ObjectTable):
     stays = True
 
     def __init__(self, session: Session, dead: bool) -> None:
-        watch = session.pool.watch
-        watch.retake(watch.stale())
-        super().__init__(Atlas(watch, specials(session.shell)))
-        watch.release_own()
+        watcher = session.pool.watcher
+        watcher.update(watcher.stale())
+        super().__init__(Resolver(watcher, specials(session.shell)))
+        watcher.release_user_modules()
         self.dead = dead
 
-    def divert(self, value: Any, walk: Walk) -> Description | None:
+    def divert(self, value: Any, can_move: Callable[[object], bool]) -> Description | None:
         storage = self.dead and is_a(value, sys.modules["torch"].UntypedStorage)
         return Description(LOST, (_ON_DEVICE, False)) if storage and value.is_cuda else None
 
@@ -65,7 +58,7 @@ def _spread(records: dict[int, Record], reasons: dict[int, str]) -> dict[int, st
         for child in (*references(args), *references(content)):
             holders[child].append(index)
     # Device memory first, since that is the reason the user expects.
-    for start in sorted(reasons, key=lambda index: reasons[index] != _ON_DEVICE):
+    for start in sorted(reasons, key=lambda index: code_of(reasons[index]) != "on-device"):
         pending = [start]
         while pending:
             fresh = [holder for holder in holders[pending.pop()] if holder not in reasons]
@@ -82,16 +75,16 @@ def survey(session: Session) -> tuple[dict[str, Any], dict[str, str]]:
         for name, value in shell.user_ns.items()
         if not BOOKKEEPING.fullmatch(name) and shell.user_ns_hidden.get(name, MISSING) is not value
     }
-    walk = Walk(_Survivors(session, dead=bool(health.context_error())))
+    encoder = Encoder(_Survivors(session, dead=bool(health.context_error())))
     with no_collection():
-        roots = {name: walk.root(name, value) for name, value in variables.items()}
-        walk.drain()
-    causes = {
-        index: args[0] if args[0] == _ON_DEVICE else f"a {args[0]} cannot be saved"
-        for index, (kind, args, _) in walk.records.items()
+        roots = {name: encoder.root(name, value) for name, value in variables.items()}
+        encoder.drain()
+    causes: dict[int, str] = {
+        index: note("on-device") if args[0] == _ON_DEVICE else note("unsavable", type=args[0])
+        for index, (kind, args, _) in encoder.records.items()
         if kind == LOST.name
     }
-    reasons = _spread(walk.records, causes)
+    reasons = _spread(encoder.records, causes)
     lost = {n: reasons[at[0]] for n, at in roots.items() if type(at) is tuple and at[0] in reasons}
     return {name: value for name, value in variables.items() if name not in lost}, lost
 
@@ -108,16 +101,9 @@ def _without_modules(variables: dict[str, Any]) -> list[str]:
 
 def death_notice(session: Session, error: str) -> str:
     saved, lost = survey(session)
-    on_device = [name for name, reason in lost.items() if reason == _ON_DEVICE]
+    on_device = [name for name, reason in lost.items() if code_of(reason) == "on-device"]
     surviving = [*_without_modules(saved), *(name for name in lost if name not in on_device)]
-    return (
-        f"This kernel's CUDA context is dead ({error}), and only a restart brings it back. "
-        "Launches are asynchronous, so the line in the traceback may be innocent: the fault can "
-        "lie before it, or in an earlier cell.\n\n"
-        f"- Values lost with the GPU's memory: {_names(on_device)}\n"
-        f"- Surviving: {_names(surviving)}"
-        f"\n\n{WHAT_NEXT}\n\n{_NEXT_TIME}"
-    )
+    return note("context-dead", error=error, lost=_names(on_device), surviving=_names(surviving))
 
 
 def _makers(session: Session) -> dict[str, str]:
@@ -128,7 +114,7 @@ def _makers(session: Session) -> dict[str, str]:
             with contextlib.suppress(SyntaxError, ValueError):
                 cell = cells.prepare(session.shell, entry.source, entry.number)
                 lines = entry.source.body.splitlines()
-                for name in mentions(cells.code_of(session.shell, cell)).stored:
+                for name in mentions(cells.compiled(session.shell, cell)).stored:
                     line = next((line.strip() for line in lines if name in line), "")
                     makers[name] = f"cell [{entry.number}]: `{line[:80].replace('`', '')}`"
     return makers
@@ -158,7 +144,9 @@ def recover(session: Session, path: Path) -> str:
     try:
         with no_collection():
             archive.write(
-                path, lambda arena: survivors.pack(saved.items(), arena), facts | {"lost": losses}
+                path,
+                lambda blob_file: pack(survivors, saved.items(), blob_file),
+                facts | {"lost": losses},
             )
     except OSError as error:
         raise GuardRefused(
@@ -178,18 +166,18 @@ def recover(session: Session, path: Path) -> str:
 
 def restore(session: Session, path: Path) -> str:
     try:
-        parcel, arena, facts = archive.read(path)
+        payload, blob_file, facts = archive.read(path)
     except FileNotFoundError:
         raise GuardRefused(_not_found(session.shell, path)) from None
     except OSError as error:
         raise GuardRefused(f"{path} could not be read ({error}). Nothing was restored.") from None
     sys.path += [entry for entry in facts["path"] if entry not in sys.path]
-    replica, namespace = _Survivors(session, dead=False), session.shell.user_ns
+    table, namespace = _Survivors(session, dead=False), session.shell.user_ns
     if facts["python"] != importlib.util.MAGIC_NUMBER:
-        replica.makers[CODE.name] = _foreign_code
+        table.makers[CODE.name] = _foreign_code
     with Interrupts().held(), no_collection():
-        values, _ = replica.unpack(parcel, arena)
-        restored, failed = _whole(parcel, values, replica.failures)
+        values, _ = unpack(table, payload, blob_file)
+        restored, failed = _whole(payload, values, table.failures)
         taken = [n for n, value in restored.items() if not _same(namespace.get(n, value), value)]
         namespace.update({name: value for name, value in restored.items() if name not in taken})
     arrived = {name: value for name, value in restored.items() if name not in taken}
@@ -205,15 +193,15 @@ def _same(one: object, other: object) -> bool:
 
 
 def _whole(
-    parcel: Parcel, values: list[Any], failures: dict[int, str]
+    payload: Payload, values: list[Any], failures: dict[int, str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    reasons = _spread(parcel.records, dict(failures))
+    reasons = _spread(payload.records, dict(failures))
     failed = {
         name: f"could not be rebuilt ({reasons[at[0]]})"
-        for name, at in zip(parcel.labels, parcel.values, strict=True)
+        for name, at in zip(payload.labels, payload.values, strict=True)
         if type(at) is tuple and at[0] in reasons
     }
-    return {n: v for n, v in zip(parcel.labels, values, strict=True) if n not in failed}, failed
+    return {n: v for n, v in zip(payload.labels, values, strict=True) if n not in failed}, failed
 
 
 def _foreign_code(*args: Any) -> Any:

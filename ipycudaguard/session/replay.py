@@ -14,12 +14,11 @@ from IPython.core.error import StdinNotImplementedError
 
 from ipycudaguard.report import Replay, Report
 from ipycudaguard.session import cells, health
-from ipycudaguard.session.attempt import Plan
-from ipycudaguard.session.guard import Failure, Session
 from ipycudaguard.session.history import Entry
 from ipycudaguard.session.options import GuardRefused, Options
+from ipycudaguard.session.run import Plan
+from ipycudaguard.session.session import Failure, Session
 
-Mode = Literal["plain", "trace", "cpu", "sanitizer"]
 Verdict = Literal["reproduced", "a different failure"]
 
 _UNTOUCHED = "Nothing was changed."
@@ -28,7 +27,7 @@ _UNTOUCHED = "Nothing was changed."
 def replay(
     session: Session,
     failure: Failure,
-    mode: Mode,
+    mode: ReplayMode,
     yes: bool = False,
     skip: frozenset[int] = frozenset(),
 ) -> BaseException | None:
@@ -48,13 +47,13 @@ def replay(
 def _rerun(session: Session, failure: Failure, plan: Plan) -> BaseException | None:
     mode = plan.mode
     assert mode != "run"
-    with session.attempt(plan) as attempt:
-        report, launch = attempt.outcome.report, attempt.outcome.failed_launch
-        start = _starting_point(failure, attempt.state)
+    with session.running(plan) as run:
+        report, launch = run.outcome.report, run.outcome.failed_launch
+        start = _starting_point(failure, run.state)
         if failure.state is None:  # later replays can be faithful to this one
-            failure.random, failure.state = attempt.random, attempt.state
+            failure.random, failure.state = run.random, run.state
         if mode == "plain" and not report:
-            error = session.conclude(attempt, failure)
+            error = session.conclude(run, failure)
             if error is None:
                 session.screen.notice(
                     f"Not reproduced: the cell passed, and its work is kept. {start}"
@@ -64,28 +63,28 @@ def _rerun(session: Session, failure: Failure, plan: Plan) -> BaseException | No
             report.replay = Replay(mode, _verdict(failure, report))
             report.notes.append(start)
         if mode == "plain":
-            return session.conclude(attempt, failure)
-        session.say(attempt.notes)
+            return session.conclude(run, failure)
+        session.say(run.notes)
     if session.entry:
         session.entry.rolled_back = True
     if report is None:
-        if attempt.outcome.ending == "error":
+        if run.outcome.ending == "error":
             return GuardRefused(f"The replay was stopped before it ended. {_UNTOUCHED}")
         session.screen.notice(f"Not reproduced: the cell passed. {_UNTOUCHED} {start}")
         return None
     if launch is not None:
         report = _before_launch(session, plan, report, launch)
-    # The shelved work belongs to the failure that was replayed.
+    # The held work belongs to the failure that was replayed.
     return session.fail(report, failure)
 
 
 def _before_launch(session: Session, plan: Plan, report: Report, launch: int) -> Report:
     """The context died with the operands in it. Run again, and stop one launch earlier."""
-    quiet = dataclasses.replace(plan, stop_before=launch, announce=lambda position: False)
-    with session.attempt(quiet) as attempt:
-        stopped = attempt.outcome.report
+    quiet = dataclasses.replace(plan, stop_before=launch, shows_output=False)
+    with session.running(quiet) as run:
+        stopped = run.outcome.report
     if stopped is None or (stopped.line, stopped.op) != (report.line, report.op or stopped.op):
-        report.notes.append("A second run took another course, so the operands were not read.")
+        report.notes.append(note("second-run-differs"))
         return report
     stopped.asserts, stopped.log, stopped.message = report.asserts, report.log, report.message
     stopped.replay, stopped.notes = report.replay, [*stopped.notes, *report.notes]
@@ -105,26 +104,24 @@ def _sanitize(session: Session, failure: Failure, plan: Plan) -> BaseException |
         log = Path(folder, "log")
         plan.tool = tool.command(str(log)), tool.environment
         plan.options = plan.options._replace(timeout=None)
-        with session.attempt(plan) as attempt:
+        with session.running(plan) as run:
             session.pool.retire()
         text = log.read_text(errors="replace") if log.exists() else ""
     if session.entry:
         session.entry.rolled_back = True
-    report = attempt.outcome.report or copy.deepcopy(original)
-    if not tool.annotate(report, text) and not attempt.outcome.report:
+    report = run.outcome.report or copy.deepcopy(original)
+    if not tool.annotate(report, text) and not run.outcome.report:
         session.screen.notice(f"Not reproduced: the cell passed under {tool.name}. {_UNTOUCHED}")
         return None
     report.replay = Replay("sanitizer", _verdict(failure, report))
-    report.notes.append(_starting_point(failure, attempt.state))
+    report.notes.append(_starting_point(failure, run.state))
     return session.fail(report, failure)
 
 
 def _starting_point(failure: Failure, state: int | None) -> str:
     if failure.state is None:
-        return "The replay used today's variables and random streams, as the failed cell left them."
-    if failure.state != state:
-        return "The variables have changed since the cell first ran, so the replay used today's."
-    return "The replay started from the same variables and random streams as the failed cell."
+        return note("replay-from-today")
+    return note("replay-from-same" if failure.state == state else "replay-from-changed")
 
 
 def _verdict(failure: Failure, report: Report) -> Verdict:
@@ -143,7 +140,7 @@ def _verdict(failure: Failure, report: Report) -> Verdict:
 
 
 def _history(
-    session: Session, options: Options, mode: Mode, yes: bool, skip: frozenset[int]
+    session: Session, options: Options, mode: ReplayMode, yes: bool, skip: frozenset[int]
 ) -> BaseException | None:
     """The surviving variables have passed the bad batch, so start again from nothing."""
     if mode == "sanitizer":
@@ -169,20 +166,17 @@ def _history(
         cell.may_raise = entry.error is not None and entry is not session.death
     reached: list[Entry] = []
 
-    def announce(position: int) -> bool:
+    def announce(position: int) -> None:
         reached.append(entries[position])
         print(f"Replaying [{entries[position].number}]", flush=True)
-        return False
 
     session.pool.retire()  # an empty worker, which has imported none of the user's modules
-    plan = Plan(
-        prepared, options._replace(checks=True, lend=False, timeout=None), mode, announce=announce
-    )
-    plan.from_nothing = True
-    with session.attempt(plan) as attempt:
+    options = options._replace(checks=True, lend=False, timeout=None)
+    plan = Plan(prepared, options, mode, from_nothing=True, shows_output=False, announce=announce)
+    with session.running(plan) as run:
         session.pool.retire()
-    if (report := attempt.outcome.report) is None:
-        if attempt.outcome.ending == "error" and not prepared[len(reached) - 1].may_raise:
+    if (report := run.outcome.report) is None:
+        if run.outcome.ending == "error" and not prepared[len(reached) - 1].may_raise:
             return GuardRefused(f"The replay was stopped before it ended. {_UNTOUCHED}")
         session.screen.notice(f"Not reproduced: every cell passed in a fresh worker. {_UNTOUCHED}")
         return None
@@ -191,8 +185,8 @@ def _history(
     )
     report.state, report.gpu = "kept", "lost"
     if reached:
-        earlier = ", earlier than the cell that failed" if reached[-1] is not entries[-1] else ""
-        report.notes.insert(0, f"The fault is in cell [{reached[-1].number}]{earlier}.")
+        code = "fault-in-cell" if reached[-1] is entries[-1] else "fault-in-earlier-cell"
+        report.notes.insert(0, note(code, number=reached[-1].number))
     return session.fail(report, None)
 
 

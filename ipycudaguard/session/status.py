@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from ipycudaguard.report import wording
 import sys
 from collections.abc import Iterator
 
-from ipycudaguard.checks.tally import tally
+from ipycudaguard.rules.counters import counters
 from ipycudaguard.session import health
-from ipycudaguard.session.attempt import Costs
-from ipycudaguard.session.guard import Session
-from ipycudaguard.session.room import size
+from ipycudaguard.session.capacity import size
+from ipycudaguard.session.run import Costs
+from ipycudaguard.session.session import Session
 
 _PARTS = {
     "start": "readying the worker",
@@ -24,28 +25,28 @@ def describe(session: Session, protection: str, mode: str) -> str:
     rows = [("Protection", protection)]
     rows += [("" if n else "Checks", text) for n, text in enumerate(_checks())]
     rows += [("Guard", mode), ("GPU", _gpu()), ("Worker", _worker(session))]
-    if session.shelved:
-        rows.append(("Shelved", "the last failed cell's work; `%cudaguard keep` adopts it"))
+    if session.held:
+        rows.append(("Held", "the last failed cell's work; `%cudaguard keep` adopts it"))
     lines = [f"{label:<11}{text}" for label, text in rows]
     return "\n".join([*lines, *(_last_cell(session.costs) if session.costs else ())])
 
 
 def _checks() -> Iterator[str]:
     """The kernel's own checks. A worker's are not counted."""
-    yield f"{_launches(tally.checked)} checked in this kernel, {tally.stopped:,} stopped"
+    yield f"{_launches(counters.checked)} checked in this kernel, {counters.stopped:,} stopped"
     yield (
-        f"up to {tally.seconds:.3f} s in all, with {tally.waiting_seconds:.3f} s in "
-        f"{tally.waits:,} wait{'s' * (tally.waits != 1)} for the GPU"
+        f"up to {counters.seconds:.3f} s in all, with {counters.waiting_seconds:.3f} s in "
+        f"{counters.waits:,} wait{'s' * (counters.waits != 1)} for the GPU"
     )
-    for reason, count in tally.stepped_aside.items():
+    for reason, count in counters.stepped_aside.items():
         yield f"stepped aside for {_launches(count)}, because {reason}"
-    for errors in tally.errors.values():
+    for errors in counters.errors.values():
         off = "; its rule is now off" if errors.switched_off else ""
         yield (
             f"stepped aside for {_launches(errors.count)}, because the check of `{errors.op}` "
             f"failed ({errors.text}){off}"
         )
-    if not tally.stepped_aside and not tally.errors:
+    if not counters.stepped_aside and not counters.errors:
         yield "no check had to step aside"
 
 
@@ -67,21 +68,21 @@ def _gpu() -> str:
 
 
 def _worker(session: Session) -> str:
-    hand = session.pool.hand
-    if hand is None or not hand.worker.is_alive():
+    worker = session.pool.worker
+    if worker is None or not worker.is_alive():
         return "none; the next guarded cell starts one"
-    if hand.worker.process is None:
+    if worker.process is None:
         return "a fresh one is standing by"
-    launches = "blocking" if hand.birth.blocking else "asynchronous"
-    cells = f"{hand.cells} cell{'s' * (hand.cells != 1)}"
-    return f"warm (pid {hand.worker.process.pid}), {launches} launches, has run {cells}"
+    launches = "blocking" if worker.config.blocking else "asynchronous"
+    cells = wording.count(worker.cells, "cell")
+    return f"warm (pid {worker.process.pid}), {launches} launches, has run {cells}"
 
 
 def _last_cell(costs: Costs) -> Iterator[str]:
     parts = (f"{_PARTS[part]} {seconds:.3f} s" for part, seconds in costs.seconds.items())
     yield f"{'Last cell':<11}{sum(costs.seconds.values()):.3f} s: {', '.join(parts)}"
     moved = costs.sent + costs.returned
-    labels = filter(lambda label: " " not in label, moved)  # the rest are settings
+    labels = moved.keys() - settings.LATE.keys() - {ERROR_LABEL}
     names = sorted({*costs.variables, *labels}, key=lambda name: (-moved[name], name))
     if names:
         width = max(8, *map(len, names[:_MOST_ROWS]))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ipycudaguard.state.kinds import Record
+from ipycudaguard.state.graph.kinds import Record
 
 # The kinds of record. What each one's arguments and content mean is fixed too.
 KINDS = frozenset(
@@ -23,19 +23,21 @@ KINDS = frozenset(
 # Our own objects that a variable can hold: the stored name, and where it is now. The public names
 # and those in `ipycudaguard.report` never move, so they need no row.
 LOCATIONS = {
-    "checks.demand:Demand": "checks.demand:Demand",
-    "checks.wrapping:Fault": "checks.launch:Fault",
+    "checks.demand:Demand": "rules.requirement:Requirement",
+    "checks.wrapping:Fault": "rules.launch:Fault",
     "diagnose.decorator:decorated": "diagnose.decorator:decorated",
-    "diagnose.frames:Place": "diagnose.frames:Place",
-    "diagnose.guard:StoppedLaunch": "diagnose.guard:StoppedLaunch",
-    "diagnose.guard:_PerFault": "diagnose.guard:_PerFault",
-    "diagnose.guard:checking": "diagnose.guard:checking",
+    "diagnose.frames:Place": "diagnose.frames:FrameCopy",
+    "diagnose.guard:StoppedLaunch": "diagnose.checker:StoppedLaunch",
+    "diagnose.guard:_PerFault": "diagnose.checker:_PerFault",
+    "diagnose.guard:checking": "diagnose.checker:checking",
     "diagnose.scope:Scope": "diagnose.scope:Scope",
-    "diagnose.stopped:Scene": "diagnose.stopped:Scene",
-    "session.options:GuardRefused": "session.options:GuardRefused",
-    "state.lost:LostError": "state.lost:LostError",
-    "state.reducers.graphs:CutGraphError": "state.reducers.graphs:CutGraphError",
+    "diagnose.stopped:Scene": "diagnose.launch_report:FaultContext",
+    "session.options:GuardRefused": "report.error:GuardRefused",
+    "state.lost:LostError": "state.graph.lost:LostError",
+    "state.reducers.graphs:CutGraphError": "state.graph.reducers.autograd:CutGraphError",
 }
+# Attributes of those objects that have had another name: by their class, the old and the new.
+_ATTRIBUTES = {"Fault": ("demand", "requirement"), "StoppedLaunch": ("scene", "context")}
 _PACKAGE = "ipycudaguard."
 
 
@@ -47,7 +49,22 @@ def to_stored(records: dict[int, Record]) -> dict[int, Record]:
 
 
 def from_stored(records: dict[int, Record]) -> dict[int, Record]:
-    return {index: _renamed(_trimmed(record), LOCATIONS) for index, record in records.items()}
+    found = {index: _renamed(_trimmed(record), LOCATIONS) for index, record in records.items()}
+    for kind, args, content in list(found.values()):
+        if kind in ("instance", "error") and (names := _ATTRIBUTES.get(_our_class(args[0], found))):
+            assert content
+            (at,) = content[-3]  # Both kinds end with the `__dict__`, then the slots in two parts.
+            keys, values = found[at][2] or ([], [])
+            found[at] = "dict", [], [[names[1] if k == names[0] else k for k in keys], values]
+    return found
+
+
+def _our_class(reference: tuple[int], records: dict[int, Record]) -> str:
+    """The name of a class of ours. Each stopped launch has a subclass, which is stored whole."""
+    kind, args, _ = records[reference[0]]
+    if kind == "class":
+        return _our_class(args[2][0], records)
+    return args[2] if kind == "named" and args[1].startswith(_PACKAGE) else ""
 
 
 def _renamed(record: Record, names: dict[str, str]) -> Record:

@@ -13,8 +13,13 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ipycudaguard.state import torch_settings
-from ipycudaguard.state.provenance import PROCESS_PACKAGES, home, is_users, package
+from ipycudaguard.compat import torch_settings
+from ipycudaguard.state.modules.provenance import (
+    PROCESS_PACKAGES,
+    defining_module,
+    is_users,
+    package,
+)
 
 # Each process has its own, since it is read once.
 BLOCKING = "CUDA_LAUNCH_BLOCKING"
@@ -214,7 +219,7 @@ LATE: dict[str, Setting] = {
 class _Freezer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         code = isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType))
-        if is_users(value) or not (code or home(value) in _PLAIN_VALUES):
+        if is_users(value) or not (code or defining_module(value) in _PLAIN_VALUES):
             raise pickle.PicklingError
         return NotImplemented
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from ipycudaguard import extensions
+from ipywidgets import Widget
+from ipycudaguard.compat import torch_settings
+from ipycudaguard.worker.release import release
 import contextlib
 import ctypes
 import sys
@@ -12,137 +16,159 @@ from collections.abc import Iterator
 from typing import Any
 
 from ipycudaguard.diagnose import errors
+from ipycudaguard.diagnose.checker import checking, find_report
 from ipycudaguard.diagnose.exceptions import summary
-from ipycudaguard.diagnose.guard import checking, find_report
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.threads import showing_thread_faults
+from ipycudaguard.protocol.cell import Cell, Job, Outcome
 from ipycudaguard.report import Report
-from ipycudaguard.state import patches, settings
-from ipycudaguard.state.kinds import Inline
-from ipycudaguard.state.lost import LOST, WAY_OUT, Lost
-from ipycudaguard.state.provenance import COMPILER_GLOBALS
-from ipycudaguard.state.replica import no_collection
-from ipycudaguard.state.watch import MISSING
+from ipycudaguard.state import settings
+from ipycudaguard.state.graph.changes import no_collection
+from ipycudaguard.state.graph.kinds import Inline
+from ipycudaguard.state.graph.lost import LOST, WAY_OUT, Lost
+from ipycudaguard.state.modules import patches
+from ipycudaguard.state.modules.patcher import ModulePatcher
+from ipycudaguard.state.modules.provenance import COMPILER_GLOBALS
+from ipycudaguard.state.modules.watcher import MISSING
 from ipycudaguard.worker import tracebacks
-from ipycudaguard.worker.backlog import Backlog
-from ipycudaguard.worker.copies import Copies
-from ipycudaguard.worker.messages import Cell, Job, Outcome
-from ipycudaguard.worker.mirror import Mirror
+from ipycudaguard.worker.deferred import DeferredBytes
 from ipycudaguard.worker.shell import WorkerShell
+from ipycudaguard.worker.table import Copies
 
-_ERROR = "the error"
-# Errors that a plain cell may not have had, by their text.
-_WORKER_ERRORS = {
-    "'_OpNamespace'": "The worker has the notebook's `torch.library.custom_op`s, but no operator "
-    "that a `Library` or an extension registered in a plain cell. Register it in an importable "
-    "module, or use `%%cudaguard --inline`.",
-    "busy or unavailable": "If the GPU is in exclusive mode, it admits no worker beside the "
-    "kernel. `%%cudaguard --inline` needs none.",
-    "CUDA out of memory": "The kernel's copies share the GPU with the worker's. `%%cudaguard "
-    "--lend` frees them for the cell, and `%%cudaguard --inline` makes no copies.",
-}
 _NOT_VARIABLES = ("__warningregistry__", "__builtins__", *COMPILER_GLOBALS)
 
 
-class Run:
-    def __init__(self, job: Job, shell: WorkerShell, mirror: Mirror, copies: Copies) -> None:
-        self.job, self.shell, self.mirror, self.copies = job, shell, mirror, copies
-        self.namespace = shell.user_ns
-        self._link, self._arenas = copies.link, (copies.outbound, copies.inbound)
-        self._backlog: Backlog | None = None
+class JobRun:
+    def __init__(
+        self, job: Job, shell: WorkerShell, patcher: ModulePatcher, files: Descriptors
+    ) -> None:
+        self.job, self.shell, self.patcher = job, shell, patcher
+        self.link, self.namespace = shell.link, shell.user_ns
+        self.table = WorkerTable(Resolver(patcher.watcher, specials(shell)))
+        self.detector = ChangeDetector(self.table)
         self.outcome = Outcome("ok")
+        progress = _ProgressReporter(self.link)
+        outbound = BlobFile(os.dup(files.outbound), on_progress=progress.advance)
+        self._results = BlobFile(os.dup(files.inbound), on_progress=progress.advance)
+        self.proxies = ProxyClient(self.detector, self.link, outbound, self._results)
+        self._deferred: DeferredBytes | None = None
+        # How things stood before the cell, to tell what it changes.
         self._stock = dict(self.namespace)
         self._settings: dict[str, int] = {}
         self._early: dict[str, Any] = {}
         self._modules: set[str] = set()
         self._threads = set(threading.enumerate())
+        self._cleanup = cleanup = contextlib.ExitStack()
+        cleanup.callback(outbound.close)
+        cleanup.callback(release, self.table)
+        cleanup.callback(self.detector.clear)
+        cleanup.callback(self._reset_shell)
+        cleanup.callback(extensions.replace, {})
+        cleanup.callback(self.table.resolver.unanchor)
+        cleanup.callback(patcher.restore)
+        if not job.from_nothing:
+            cleanup.enter_context(wrapped_method(shell, "fetch", lambda _, name: self._fetch(name)))
 
-    def perform(self) -> Outcome:
+    def perform(self) -> None:
+        """Load the state, run the cells, and fill in `outcome`."""
         outcome = self.outcome
         try:
-            with self._progress(), no_collection():
+            with no_collection():
                 self._load()
         except Exception as error:
-            return Outcome("unloaded", problem=summary(error), reusable=False)
-        self.copies.link.call("started")
+            outcome.ending = "unloaded"
+            self._give_up(error)
+            return
         raised = self._execute()
-        torch = sys.modules["torch"]
         outcome.used_cuda = torch.cuda.is_initialized()
         if outcome.reusable and self.job.commits:
-            self.copies.link.call("finished")
+            self.link.call(CellFinished())
             try:
-                with self._progress(), no_collection():
+                with no_collection():
                     self._pack(raised)
             except Exception as error:
-                outcome.parcel, outcome.problem = None, summary(error)
-        outcome.notes += self.copies.sentences()
+                self._give_up(error)
+        outcome.notes += self.table.take_notes()
         # After a rollback the worker would remember imports and registrations that never happened.
-        committed = outcome.parcel and not outcome.report
+        committed = outcome.payload and not outcome.report
         outcome.reusable = bool(committed and not self._left_threads())
-        return outcome
 
     @property
     def cleans_up_first(self) -> bool:
         """Whether to let go of the copies before `deliver`, so that few bytes are held twice."""
-        parcel = self.outcome.parcel
-        if not (parcel and self.outcome.reusable and self._backlog and self._backlog.is_large):
+        payload = self.outcome.payload
+        if not (payload and self.outcome.reusable and self._deferred and self._deferred.is_large):
             return False
         # What stays behind may run code as it goes, as a generator runs its `finally`.
-        return all(kind != LOST.name for kind, _, _ in parcel.records.values())
+        return all(kind != LOST.name for kind, _, _ in payload.records.values())
 
     def deliver(self) -> None:
         """Write the bytes that `perform` has held back."""
-        outcome, backlog, self._backlog = self.outcome, self._backlog, None
+        outcome, deferred, self._deferred = self.outcome, self._deferred, None
         try:
-            if backlog and outcome.parcel:
-                with self._progress():
-                    backlog.write()
+            if deferred and outcome.payload:
+                deferred.write()
         except Exception as error:
-            outcome.parcel, outcome.problem, outcome.reusable = None, summary(error), False
+            self._give_up(error)
 
     def clean_up(self) -> None:
         """Leave the worker as it was before the job, holding nothing of the notebook's."""
-        self.mirror.restore()
-        self.copies.atlas.unanchor()
+        self._cleanup.close()
+
+    def _give_up(self, error: Exception) -> None:
+        log.debug("The job's state could not be moved.", exc_info=error)
+        outcome = self.outcome
+        outcome.payload, outcome.reusable = None, False
+        outcome.problem, outcome.shortage = summary(error), shortage(error)
+
+    def _reset_shell(self) -> None:
         self.namespace.clear()
         self.namespace.update(self._stock)
         self.shell.results.clear()
         self.shell.InteractiveTB.tb = None
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
-        if (compiler := sys.modules.get("torch._dynamo")) and _has_compiled(compiler):
-            compiler.reset()  # its caches hold the cell's modules and tensors
-        self.copies.release()
+        pytorch.forget_compiled_code()  # its caches hold the cell's modules and tensors
 
     def _load(self) -> None:
-        job, copies = self.job, self.copies
+        job, table, bind = self.job, self.table, self.proxies.bind
         if job.mode == "cpu":
-            make = sys.modules["torch"].UntypedStorage
-            copies.makers["torch.storage"] = lambda size, device: make(size, device="cpu")
-            job.bindings.settings.pop("the current CUDA device", None)
-        copies.atlas.differing = job.differing
-        values, built = copies.unpack(job.parcel, copies.outbound)
-        job.parcel.records.clear()
-        copies.bound.update(self._stock)
-        copies.bind({name: values[at] for name, at in job.bindings.variables.items()})
-        copies.mark(built)
-        copies.patch = self.mirror.patch
-        self.outcome.notes += self.mirror.patch(job.bindings.slot_values(values))
-        settings.apply(settings.LATE, job.bindings.setting_values(values))
-        copies.bind(
-            {name: Lost("a variable that is only deleted") for name in job.bindings.deleted}
-        )
+            table.makers["torch.storage"] = lambda size, _: torch.UntypedStorage(size, device="cpu")
+            job.bindings.settings.pop(torch_settings.CURRENT_DEVICE, None)
+        table.resolver.differing = job.differing
+        values, built = self.proxies.unpack(job.payload)
+        table.variables.update(self._stock)
+        bind({name: values[at] for name, at in job.bindings.variables.items()})
+        late = job.bindings.setting_values(values)
+        # The marks depend on the user's own reducers, and on the variables that pickle hooks read.
+        settings.apply(settings.LATE, {settings.EXTENSIONS: late.pop(settings.EXTENSIONS, {})})
+        self.detector.mark(built)
+        self.outcome.notes += self.patcher.patch(job.bindings.slot_values(values))
+        settings.apply(settings.LATE, late)
+        bind({name: Lost("a variable that is only deleted") for name in job.bindings.deleted})
         self._settings = self._digest(settings.frozen(settings.LATE))
         self._early, self._modules = settings.capture(settings.EARLY), set(sys.modules)
 
+    def _fetch(self, name: str) -> bool:
+        """Bring a variable that no code named. Returns whether the notebook has it."""
+        if name in self.table.variables or not self.link.reachable:
+            return False
+        with self.link.turn():
+            payload, bindings, differing = self.link.call(FetchVariable(name))
+            self.table.resolver.differing |= differing
+            values = self.proxies.receive(payload)
+            self.patcher.patch(bindings.slot_values(values))
+            arrived = bindings.variables.items()
+            self.proxies.bind({n: values[at] for n, at in arrived if n not in self.namespace})
+        return name in self.namespace
+
     def _digest(self, values: dict[str, Any]) -> dict[str, int]:
-        return {name: self.copies.digest(value) for name, value in values.items()}
+        return {name: self.detector.digest(value) for name, value in values.items()}
 
     def _execute(self) -> BaseException | None:
         error = None
         for position, cell in enumerate(self.job.cells):
-            if position:
-                self.copies.link.call("next_cell", position)
+            self.link.call(CellStarted(position))
             error = self._execute_cell(cell)
             if self.outcome.report or isinstance(error, KeyboardInterrupt):
                 break
@@ -150,8 +176,7 @@ class Run:
         if error and not self.outcome.report:
             self.outcome.ending = "error"
             self.outcome.traceback = self.shell.format_traceback(error)
-            said = self.outcome.traceback[-1]
-            self.outcome.notes += [note for sign, note in _WORKER_ERRORS.items() if sign in said]
+            self.outcome.notes += _worker_only(error)
         return error
 
     def _execute_cell(self, cell: Cell) -> BaseException | None:
@@ -159,13 +184,13 @@ class Run:
         trace = None
         with contextlib.ExitStack() as stack:
             if job.mode == "cpu":
-                from ipycudaguard.diagnose.cpu import on_cpu
+                from ipycudaguard.compat.cpu_mapping import on_cpu
 
                 stack.enter_context(on_cpu())
             if job.checks:
                 # Launches block here, so a wait that is saved would save nothing.
                 stack.enter_context(checking(scope, remembers=False))
-                stack.enter_context(showing_thread_faults(self._send_thread_fault))
+                stack.enter_context(showing_thread_faults(lambda r: self.link.call(ThreadFault(r))))
             if job.mode == "trace":
                 from ipycudaguard.diagnose.trace import tracing
 
@@ -189,16 +214,13 @@ class Run:
             outcome.epilogue = self.shell.finish()
         return None if report else error
 
-    def _send_thread_fault(self, report: Report) -> None:
-        self._link.call("thread_fault", report)
-
     def _pack(self, error: BaseException | None) -> None:
-        copies, outcome, bindings = self.copies, self.outcome, self.outcome.bindings
+        table, outcome, bindings = self.table, self.outcome, self.outcome.bindings
         wanted = patches.targets(self.job.cells[-1].source)
-        assigned = list(patches.assigned(wanted, self.namespace, copies.atlas))
-        slots = self.mirror.changes([p for p, inside in assigned if not inside], copies.atlas)
-        updated, outcome.replaced = copies.changes(list(copies.signatures))
-        gone = {id(copies.table.objects[index]) for index in outcome.replaced}
+        assigned = list(patches.assigned(wanted, self.namespace, table.resolver))
+        slots = self.patcher.changes([p for p, inside in assigned if not inside], table.resolver)
+        updated, outcome.replaced = self.detector.changes(list(self.detector.signatures))
+        gone = {id(table.objects[index]) for index in outcome.replaced}
         roots: list[tuple[str, Any]] = []
 
         def add(label: str, value: Any) -> int:
@@ -206,10 +228,10 @@ class Run:
             return len(roots) - 1
 
         for name, value in list(self.namespace.items()):
-            rebound = copies.bound.get(name, MISSING) is not value or id(value) in gone
+            rebound = table.variables.get(name, MISSING) is not value or id(value) in gone
             if rebound and not name.startswith(_NOT_VARIABLES):
                 bindings.variables[name] = add(name, value)
-        bindings.deleted = [name for name in copies.bound if name not in self.namespace]
+        bindings.deleted = [name for name in table.variables if name not in self.namespace]
         for path, value in slots.items():
             bindings.slots[path] = None if value is MISSING else add(".".join(path), value)
         for path, inside in assigned:
@@ -223,33 +245,32 @@ class Run:
         outcome.early = {name: value for name, value in early.items() if value != self._early[name]}
         outcome.results = [add("_", result) for result in self.shell.results]
         if error:
-            outcome.error = add(_ERROR, Inline((error, tracebacks.frames(error, self.namespace))))
-        walk, parcel = copies.outline(roots, updated)
-        outcome.parcel, parcel.records = parcel, walk.records
-        self._backlog = backlog = Backlog(parcel, copies.inbound)
-        unsent = [i for i in copies.owners if i not in parcel.records and i in copies.signatures]
-        copies.owners |= walk.owners
-        for index in walk.owners:
-            backlog.add(copies, index)
-        parcel.updates[:0] = [index for index in unsent if backlog.add(copies, index)]
-        self._note_losses()
+            outcome.error = add(ERROR_LABEL, Inline((error, tracebacks.frames(error, self.namespace))))
+        known = [index for index in table.owners if index in self.detector.signatures]
+        payload, owners = outline(table, roots, updated)
+        outcome.payload = payload
+        self._deferred = deferred = DeferredBytes(payload, self._results)
+        for index in owners:
+            deferred.add(table, index)
+        unsent = (index for index in known if index not in payload.records)
+        payload.updates[:0] = [index for index in unsent if deferred.add(table, index)]
+        self._note_losses(payload)
 
-    def _note_losses(self) -> None:
-        """One line for each variable that leaves something behind."""
-        assert self.outcome.parcel
-        table = self.copies.table
+    def _note_losses(self, payload: Payload) -> None:
+        """One line for each variable that leaves something behind. The error is no variable."""
+        table = self.table
         losses: dict[str, tuple[int, str]] = {}
-        for index, (kind, args, _) in self.outcome.parcel.records.items():
-            if kind == LOST.name and not args[1] and (root := table.root(index)) != _ERROR:
-                losses.setdefault(root, (index, args[0]))
+        for index, (kind, args, _) in payload.records.items():
+            if kind == LOST.name and not args[1]:
+                losses.setdefault(table.root(index), (index, args[0]))
+        losses.pop(ERROR_LABEL, None)
         for index, what in losses.values():
-            path = table.path(index)
-            subject = f"`{path}`" if table.parents[index] == path else f"Part of `{path}`"
-            self.outcome.losses.append(f"{subject} ({what}) could not leave the worker. {WAY_OUT}")
+            whole = table.parents[index] == (path := table.path(index))
+            self.outcome.losses.append(note("lost" if whole else "part-lost", path=path, type=what))
 
     def _left_threads(self) -> bool:
         """Whether the cell's own code still runs, on copies that are about to go."""
-        frames = sys._current_frames()
+        frames = cpython.current_frames()
         busy = [
             thread.name
             for thread in set(threading.enumerate()) - self._threads
@@ -259,32 +280,26 @@ class Run:
             )
             and thread.ident in frames
         ]
-        self.outcome.notes += [
-            f"The thread `{name}` ended with the cell. Start it in a plain cell, or use "
-            "`%%cudaguard --inline`."
-            for name in sorted(busy)
-        ]
+        self.outcome.notes += [note("thread-cut-short", name=name) for name in sorted(busy)]
         return bool(busy)
 
-    @contextlib.contextmanager
-    def _progress(self) -> Iterator[None]:
-        moved, told = 0, time.monotonic()
 
-        def advance(size: int) -> None:
-            nonlocal moved, told
-            moved += size
-            if time.monotonic() - told > 0.25:
-                self._link.call("moved", moved)
-                moved, told = 0, time.monotonic()
+class _ProgressReporter:
+    def __init__(self, link: KernelLink) -> None:
+        self._link, self._moved, self._reported = link, 0, time.monotonic()
 
-        for arena in self._arenas:
-            arena.on_progress = advance
-        try:
-            yield
-        finally:
-            for arena in self._arenas:
-                arena.on_progress = lambda size: None
+    def advance(self, size: int) -> None:
+        self._moved += size
+        if time.monotonic() - self._reported > 0.25:
+            self._link.call(BytesMoved(self._moved))
+            self._moved, self._reported = 0, time.monotonic()
 
 
-def _has_compiled(compiler: Any) -> bool:
-    return bool(compiler.convert_frame.input_codes.seen)
+def _worker_only(error: BaseException) -> list[str]:
+    """A note for an error that a plain cell may not have had."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return [note("copies-share-gpu")]
+    if shortage(error) == "exclusive":
+        return [note("maybe-exclusive")]
+    unknown_op = isinstance(error, AttributeError) and "_OpNamespace" in first_line(error)
+    return [note("operator-missing")] if unknown_op else []

@@ -1,4 +1,4 @@
-"""The worker's life: it answers the kernel, and cleans up between cells."""
+"""The worker's main loop: it answers the kernel, and cleans up between cells."""
 
 from __future__ import annotations
 
@@ -15,105 +15,113 @@ from ipywidgets import Widget
 from ipycudaguard.diagnose.crash import record_crashes
 from ipycudaguard.process.channel import Channel, Disconnected
 from ipycudaguard.process.template import import_quietly
+from ipycudaguard.protocol.cell import Job, Outcome
 from ipycudaguard.state import settings
-from ipycudaguard.state.atlas import Atlas, specials
-from ipycudaguard.state.memory import Arena
-from ipycudaguard.state.reducers import load_kinds
+from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.state.graph.reducers import load_kinds
+from ipycudaguard.state.modules.patcher import ModulePatcher
+from ipycudaguard.state.modules.resolver import Resolver, specials
 from ipycudaguard.worker import shell, streams
-from ipycudaguard.worker.copies import Copies
-from ipycudaguard.worker.link import Link
-from ipycudaguard.worker.messages import Job, Outcome
-from ipycudaguard.worker.mirror import Mirror
+from ipycudaguard.worker.link import KernelLink
 from ipycudaguard.worker.run import Run
+from ipycudaguard.worker.table import Copies
 
 load_kinds("torch")
-_shell, _mirror = shell.shell(), Mirror()
+_shell, _patcher = shell.shell(), ModulePatcher()
 
 
 def prepare() -> None:
     """Do in the template what each worker would otherwise do for itself."""
-    _mirror.refresh()
+    _patcher.refresh()
 
 
 class Server:
-    """What the kernel may ask of a worker."""
+    """Handles the kernel's requests. It owns the last job until that has been cleaned up."""
 
-    def __init__(self, link: Link, outbound: Arena, inbound: Arena) -> None:
-        self.link, self.outbound, self.inbound = link, outbound, inbound
-        self.last: Run | None = None
-        outbound.request = lambda index: link.call("advance", index)
+    def __init__(self, link: KernelLink, files: Descriptors) -> None:
+        self.link, self.files = link, files
+        self.last: JobRun | None = None
 
-    def compare(self, early: dict[str, Any], *modules: Any) -> Any:
-        settings.apply(settings.EARLY, early)
-        return _mirror.compare(*modules)
+    def run(self) -> NoReturn:
+        with self.link.channel.serving(
+            Hello.handled_by(lambda _: os.getpid()),
+            WarmUp.handled_by(self._warm_up),
+            CompareModules.handled_by(self._compare),
+            Job.handled_by(self._run_job),
+        ):
+            while True:
+                self.link.channel.serve_one()
+                if not _patcher.watcher.snapshots:
+                    prepare()
+                # The kernel has its reply, so this delays nobody.
+                if self.last and self.last.outcome.reusable:
+                    self.last.clean_up()
+                    self.last = None
+                    _patcher.refresh()
+                    gc.freeze()
 
-    def warm(self, modules: list[str], cuda: bool) -> None:
+    def _compare(self, request: CompareModules) -> Differences:
+        settings.apply(settings.EARLY, request.early)
+        return _patcher.compare(request.digests, request.user_files)
+
+    def _warm_up(self, request: WarmUp) -> None:
         """Get ready while the user reads the last report."""
-        import_quietly(modules)
-        _mirror.refresh()
-        if cuda:
+        import_quietly(request.modules)
+        _patcher.refresh()
+        if request.cuda:
             with contextlib.suppress(RuntimeError):  # the next cell will meet it, and say so
                 torch.cuda.synchronize()
 
-    def run(self, job: Job) -> Outcome:
+    def _run_job(self, job: Job) -> Outcome:
         streams.install()
         _shell.configure(job.shell)
-        self.inbound.end = 0
-        copies = Copies(
-            Atlas(_mirror.watch, specials(_shell)), self.link, self.outbound, self.inbound
-        )
-        if not job.from_nothing:
-            shell.Main.fetch = copies.fetch
-        # A widget needs the kernel's comms, and must outlive this process, so it is born there.
-        Widget.__new__ = lambda cls, *args, **kwargs: copies.forward(
-            None, "call", "", (cls, *args), kwargs
-        )
+        log.setLevel(job.log_level)
+        Widget.__new__ = lambda cls, *args, **kwargs: self._make_widget((cls, *args), kwargs)
         self.link.begin()
-        self.last = run = Run(job, _shell, _mirror, copies)
-        outcome = run.perform()
+        self.last = run = JobRun(job, _shell, _patcher, self.files)
+        run.perform()
         if run.cleans_up_first:
             self.link.end()  # no destructor may reach the kernel
-            self.clean_up()
+            run.clean_up()
             self.link.begin()
         run.deliver()
         self.link.end()
-        if outcome.reusable and outcome.used_cuda:
-            self.clean_up()  # the kernel may need this room on the card for the results
-        return outcome
+        if run.outcome.reusable and run.outcome.used_cuda:
+            run.clean_up()  # the kernel may need this memory on the card for the results
+        run.outcome.unavailable = probe.unavailable
+        return run.outcome
 
-    def clean_up(self) -> None:
-        if self.last:
-            shell.Main.fetch = lambda name: False
-            self.last.clean_up()
-            self.last = None
+    def _make_widget(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A widget needs the kernel's comms, and must outlive this process, so it is made there."""
+        with self.link.turn():
+            assert self.last
+            return self.last.proxies.forward(None, "call", "", args, kwargs)
 
 
-def serve(descriptors: dict[str, int], looks: dict[str, Any]) -> NoReturn:
+class _KernelLog(logging.Handler):
+    """Sends each record at once, so that a crash loses none."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _shell.link.reachable:
+            _shell.link.call(Log(record.levelno, self.format(record)))
+
+
+def serve(descriptors: Sequence[int], identity: Sequence[Any]) -> NoReturn:
     """Answer the kernel until it hangs up. Destructors abort in a dead context, so none runs."""
     try:
-        for stream, number in (("stdout", 1), ("stderr", 2)):
-            os.dup2(descriptors[stream], number)
-            os.close(descriptors.pop(stream))
-        for fd in descriptors.values():
+        files = Descriptors(*descriptors)  # A spawned worker gets both arguments as JSON lists.
+        for fd in files:
             os.set_inheritable(fd, False)
+        for fd, number in ((files.stdout, 1), (files.stderr, 2)):
+            os.dup2(fd, number)
+            os.close(fd)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core of this size takes minutes
-        shell.resemble(looks)
-        record_crashes(descriptors["crash"])
-        channel = Channel(descriptors["channel"])
-        _shell.link = link = Link(channel)
-        server = Server(link, Arena(descriptors["outbound"]), Arena(descriptors["inbound"]))
-        channel.server = server
-        channel.send("return", os.getpid())
-        while True:
-            if not _mirror.watch.snapshots:
-                prepare()
-            _, name, args = channel.receive()
-            channel.answer(name, args)
-            if name == "run" and not (server.last and not server.last.outcome.reusable):
-                del args
-                server.clean_up()
-                _mirror.refresh()
-                gc.freeze()
+        probe.silent = True  # The kernel tells the user, once for all of its workers.
+        shell.resemble(ShellIdentity(*identity))
+        record_crashes(files.crash)
+        _shell.link = KernelLink(Channel(files.channel))
+        log.handlers, log.propagate = [_KernelLog()], False
+        Server(_shell.link, files).run()
     except Disconnected:
         os._exit(0)
     except BaseException:

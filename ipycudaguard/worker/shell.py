@@ -18,9 +18,9 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from ipycudaguard.protocol.cell import Cell
 from ipycudaguard.report import Report
-from ipycudaguard.worker.link import Link
-from ipycudaguard.worker.messages import Cell
+from ipycudaguard.worker.link import KernelLink
 from ipycudaguard.worker.tracebacks import without_our_frames
 
 # These act on the kernel's shell, so they run there.
@@ -33,20 +33,18 @@ _KERNEL_MAGICS = frozenset(
 class Main(types.ModuleType):
     """`__main__`. Unpickling asks it for classes that the cell never names."""
 
-    fetch: Callable[[str], bool] = staticmethod(lambda name: False)
-
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("__") and Main.fetch(name):
+        if not name.startswith("__") and WorkerShell.initialized() and shell().fetch(name):
             return vars(self)[name]
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
 
 class _Publisher(DisplayPublisher):
     def publish(self, data: Any, metadata: Any = None, source: Any = None, **options: Any) -> None:
-        shell().emit("publish", {"data": data, "metadata": metadata, **options})
+        shell().emit(Display(data, metadata, options))
 
     def clear_output(self, wait: bool = False) -> None:
-        shell().emit("clear_output", {"wait": wait})
+        shell().emit(ClearOutput(wait))
 
 
 class _Results(DisplayHook):
@@ -54,35 +52,39 @@ class _Results(DisplayHook):
         if result is not None:
             data, metadata = self.compute_format_data(result)
             shell().results.append(result)
-            shell().emit("result", {"data": data, "metadata": metadata})
+            shell().emit(Result(data, metadata))
 
 
 class WorkerShell(InteractiveShell):
-    link: Link
+    link: KernelLink
     results: list[Any]
     # Output that waits for the end of the cell, or None while output is live.
-    held: list[tuple[str, dict[str, Any]]] | None = None
+    held: list[Output] | None = None
     # A fault under a stacked magic, whose own run_cell would swallow it.
     inner_fault: Report | None = None
     _error: BaseException | None = None
     _depth = 0
 
-    def configure(self, options: dict[str, Any]) -> None:
+    def configure(self, options: ShellOptions) -> None:
         """Behave as the kernel's shell does now."""
-        for trait, value in options["traits"].items():
+        for trait, value in options.traits.items():
             if getattr(self, trait) != value:
                 setattr(self, trait, value)
-        self.InteractiveTB.set_mode(options["xmode"])
-        self.compile.flags = options["future flags"]
-        self.compile._filename_map.update(options["cell numbers"])
-        self.display_formatter.active_types = options["formats"]  # type: ignore[union-attr]
+        self.InteractiveTB.set_mode(options.xmode)
+        self.compile.flags = options.future_flags
+        ipython.cell_numbers(self).update(options.cell_numbers)
+        self.display_formatter.active_types = options.formats  # type: ignore[union-attr]
         self.results, self.held, self.inner_fault = [], None, None
 
-    def emit(self, kind: str, content: dict[str, Any]) -> None:
+    def fetch(self, name: str) -> bool:
+        """Bring a variable from the kernel. Between jobs there is none to bring."""
+        return False
+
+    def emit(self, output: Output) -> None:
         if self.held is not None:
-            self.held.append((kind, content))
+            self.held.append(output)
         elif self.link.reachable:
-            self.link.call("show", kind, content)
+            self.link.call(Show(output))
 
     def execute(self, cell: Cell) -> BaseException | None:
         """Run a cell as `run_cell` would, and return its exception."""
@@ -104,7 +106,7 @@ class WorkerShell(InteractiveShell):
         error, self._error = self._error, None
         return error
 
-    def finish(self) -> list[tuple[str, dict[str, Any]]]:
+    def finish(self) -> list[Output]:
         """Run the end-of-cell callbacks, such as matplotlib's, and return what they show."""
         self.held = []
         with self.builtin_trap:
@@ -140,24 +142,24 @@ class WorkerShell(InteractiveShell):
 
     def format_traceback(self, error: BaseException) -> list[str]:
         without_our_frames(error)
-        if hasattr(type(error), "_render_traceback_"):
-            return list(error._render_traceback_())  # type: ignore[attr-defined]
+        if render := getattr(type(error), "_render_traceback_", None):
+            return list(render(error))
         formatter = self.InteractiveTB
         return list(formatter.structured_traceback(type(error), error, error.__traceback__, 0))
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
-        from ipycudaguard.diagnose.guard import find_report  # torch must come after the shell
+        from ipycudaguard.diagnose.checker import find_report  # torch must come after the shell
 
         self.inner_fault = self.inner_fault or find_report(evalue)
         if not self.inner_fault:
-            self.emit("traceback", {"name": etype.__name__, "text": str(evalue), "lines": stb})
+            self.emit(Traceback(etype.__name__, str(evalue), stb))
 
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
         if magic_name == "cudaguard":
             raise UsageError("`%cudaguard` cannot run inside a guarded cell. Give it its own cell.")
         foreign = magic_name in _KERNEL_MAGICS or not self.find_line_magic(magic_name)
         if foreign and hasattr(self, "link"):  # IPython 8 runs %colors as it starts
-            return self.link.call("magic", magic_name, self.var_expand(line, _stack_depth))
+            return self.link.call(RunMagic(magic_name, self.var_expand(line, _stack_depth)))
         return super().run_line_magic(magic_name, line, _stack_depth + 1)
 
     def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
@@ -180,11 +182,11 @@ def shell() -> WorkerShell:
     return found
 
 
-def resemble(looks: dict[str, Any]) -> None:
+def resemble(identity: ShellIdentity) -> None:
     """Look like the kernel's shell, which libraries examine at import to choose their output."""
-    WorkerShell.__name__ = looks["class"]
-    shell().config.merge(Config({section: {} for section in looks["sections"]}))
-    if looks["kernel"]:
+    WorkerShell.__name__ = identity.class_name
+    shell().config.merge(Config({section: {} for section in identity.config_sections}))
+    if identity.has_kernel:
         importlib.import_module("ipykernel.zmqshell")
         vars(shell())["kernel"] = types.SimpleNamespace(shell=shell())
 
@@ -196,7 +198,7 @@ def create() -> None:
         displayhook_class=_Results,
         display_pub_class=_Publisher,
     )
-    made.set_hook("show_in_pager", lambda _, data, **__: made.emit("page", {"data": data}))
-    builtins.input = lambda prompt="": made.link.call("ask", str(prompt), False)
-    getpass.getpass = lambda prompt="Password: ", stream=None: made.link.call("ask", prompt, True)
+    made.set_hook("show_in_pager", lambda _, data, **__: made.emit(Page(data)))
+    builtins.input = lambda prompt="": made.link.call(Prompt(str(prompt), False))
+    getpass.getpass = lambda prompt="Password: ", stream=None: made.link.call(Prompt(prompt, True))
     sys.modules["__mp_main__"] = made.user_module

@@ -1,3 +1,3 @@
 // A notebook that is not trusted has its outputs' own styles removed, so the page carries them too.
-import '../../ipycudaguard/ui/report.css';
+import '../../ipycudaguard/notebook/report.css';
 import './index.css';

@@ -8,13 +8,13 @@ import nbformat
 from playwright.sync_api import expect
 
 from browser.lab import PANEL, button
+from ipycudaguard.notebook.html import render_html
 from ipycudaguard.report import MIME_TYPE
-from ipycudaguard.ui.html import render_html
-from ipycudaguard.ui.markdown import render_markdown
+from ipycudaguard.report.markdown import render_markdown
 from ui import samples
 
 SETUP = """
-from ipycudaguard.ui.display import show_notice, show_report
+from ipycudaguard.notebook.display import show_notice, show_report
 from ui import samples
 actions = samples.Actions()
 """
@@ -135,7 +135,7 @@ def test_old_reports_turn_static_and_free_their_widgets(lab):
     many = """
         from ipywidgets.widgets.widget import _instances
         from IPython.display import clear_output
-        from ipycudaguard.ui.widget import LIVE_LIMIT
+        from ipycudaguard.notebook.widget import LIVE_LIMIT
         counts = [len(_instances)]
         for _ in range(LIVE_LIMIT):
             clear_output()

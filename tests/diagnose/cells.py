@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ipycudaguard.diagnose.guard import checking, find_report
+from ipycudaguard.diagnose.checker import checking, find_report
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.trace import tracing
 from ipycudaguard.report import Report

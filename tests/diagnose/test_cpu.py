@@ -5,7 +5,7 @@ from diagnose import forks
 PROGRAM = """
 import io, json, torch
 from torch import nn
-from ipycudaguard.diagnose.cpu import on_cpu
+from ipycudaguard.compat.cpu_mapping import on_cpu
 
 saved = io.BytesIO()
 torch.save(torch.ones(2, device="cuda"), saved)

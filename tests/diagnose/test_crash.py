@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from diagnose import forks
 from diagnose.cells import CASES, Cell, prepared
 from ipycudaguard.diagnose.crash import explain_death, explain_timeout
-from ipycudaguard.diagnose.log import DeviceLog
+from ipycudaguard.diagnose.device_log import DeviceLog
 from ipycudaguard.diagnose.scope import Scope
 
 NAME = "<cell é>"

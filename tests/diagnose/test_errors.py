@@ -6,8 +6,8 @@ import pytest
 
 from diagnose import forks
 from diagnose.cells import Cell, prepared
+from ipycudaguard.diagnose.device_log import DeviceLog
 from ipycudaguard.diagnose.errors import explain_error
-from ipycudaguard.diagnose.log import DeviceLog
 from ipycudaguard.report import Report
 
 PROGRAM = """
@@ -81,7 +81,7 @@ def test_running_out_of_device_memory_leaves_the_context_healthy():
     program = """
         import json, pytest, torch
         from ipycudaguard.diagnose.errors import context_error
-        from ipycudaguard.diagnose.guard import checking, find_report
+        from ipycudaguard.diagnose.checker import checking, find_report
         with pytest.raises(torch.OutOfMemoryError) as caught, checking():
             torch.empty(2**45, device="cuda")
         print(json.dumps([find_report(caught.value), context_error()]))

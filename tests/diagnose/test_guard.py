@@ -1,5 +1,6 @@
 """The exception of a stopped launch: who can catch it, and where its report survives."""
 
+from ipycudaguard.diagnose import checker
 import asyncio
 import contextlib
 import functools
@@ -12,8 +13,7 @@ import pytest
 import torch
 
 from diagnose.cells import DEVICE, Cell, cpu_only, fault, prepared
-from ipycudaguard.diagnose import guard
-from ipycudaguard.diagnose.guard import checking, find_report
+from ipycudaguard.diagnose.checker import checking, find_report
 from ipycudaguard.report import GuardError, latest
 
 SETUP = "table, bad = torch.ones(4, 3, device=device), tensor([1, 4])\n"
@@ -115,7 +115,7 @@ def test_an_async_generator_still_hears_send_throw_and_close():
 
 
 def test_a_report_that_fails_still_names_the_op_and_the_line(monkeypatch):
-    monkeypatch.setattr(guard, "explain", lambda scene: 1 / 0)
+    monkeypatch.setattr(checker, "explain", lambda scene: 1 / 0)
     with pytest.raises(GuardError, match="`index` was given a bad value") as caught, checking():
         lookup()
     assert caught.value.report.stack[-1].function == "lookup"
@@ -123,7 +123,7 @@ def test_a_report_that_fails_still_names_the_op_and_the_line(monkeypatch):
 
 
 def test_a_handled_fault_writes_no_report_and_keeps_nothing_alive(monkeypatch):
-    monkeypatch.setattr(guard, "explain", lambda scene: pytest.fail("a report was written"))
+    monkeypatch.setattr(checker, "explain", lambda scene: pytest.fail("a report was written"))
 
     def attempt():
         table = torch.ones(4, device=DEVICE)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ipycudaguard.diagnose import asserts
-from ipycudaguard.diagnose.log import DeviceLog
+from ipycudaguard.diagnose.device_log import DeviceLog
 from ipycudaguard.report import Report
 
 AT = "block: [0,0,0], thread: [3,0,0]"

@@ -9,8 +9,8 @@ import torch
 
 from diagnose import forks
 from diagnose.cells import cpu_only, fault
-from ipycudaguard.checks import demand
 from ipycudaguard.diagnose import values
+from ipycudaguard.rules import requirement
 
 SETUP = """
 from collections import UserDict, namedtuple
@@ -137,17 +137,17 @@ def test_a_deep_stack_is_cut_and_says_so():
 
 @cpu_only
 def test_descriptions_agree_with_numpy_across_chunks(monkeypatch):
-    monkeypatch.setattr(demand, "CHUNK", 7)
+    monkeypatch.setattr(requirement, "CHUNK", 7)
     rng = random.Random(0)
     torch.manual_seed(0)
     for _ in range(60):
         shape = rng.choices(range(1, 13), k=rng.randint(1, 3))
         tensor = torch.randint(-3, 12, shape).transpose(0, -1)
-        wanted = demand.Demand("x", tensor, 0, 9, "", exempt=rng.choice([None, -1]))
+        wanted = requirement.Requirement("x", tensor, 0, 9, "", exempt=rng.choice([None, -1]))
         array = tensor.numpy()
         used = array != wanted.exempt
         bad = used & ((array < 0) | (array > 9))
-        assert (demand.first_broken([wanted]) is not None) == bad.any()
+        assert (requirement.first_broken([wanted]) is not None) == bad.any()
         found = values.describe(wanted, None, "cpu")
         assert found.bad_count == bad.sum()
         assert found.seen == ([array[used].min(), array[used].max()] if used.any() else None)
@@ -163,7 +163,7 @@ def test_descriptions_agree_with_numpy_across_chunks(monkeypatch):
 def test_a_hundred_million_bad_values_take_bounded_memory():
     program = """
         import json, resource, torch
-        from ipycudaguard.diagnose.guard import checking
+        from ipycudaguard.diagnose.checker import checking
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         ids = torch.arange(10**8, dtype=torch.int32).view(10**4, 10**4).T
         before = peak()

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import driver
-from ipycudaguard.protection.remarks import slow_cell
+from ipycudaguard.notebook.protection.remarks import slow_cell
 
 FAULT = "torch.ones(3, device=device)[torch.tensor([5], device=device)].sum().item()"
 WRAPPED = "'ipycudaguard' in torch._C._dispatch_dump('aten::embedding')"
@@ -48,7 +48,7 @@ def test_nothing_happens_until_cuda_is_used_and_no_diagnosis_loads_until_a_fault
         book.ok("import os\nos.environ['CUDA_LAUNCH_BLOCKING'] = '1'\ntorch.ones(1, device=device)")
         assert book.value(f"{WRAPPED}, simcuda.launches_block()") == (True, True)
         assert not book.value(
-            "{'ipycudaguard.diagnose.guard', 'ipywidgets'} & set(sys.modules) or 0"
+            "{'ipycudaguard.diagnose.checker', 'ipywidgets'} & set(sys.modules) or 0"
         )
 
 
@@ -115,7 +115,7 @@ def test_a_check_that_errs_lets_the_launch_through_and_says_so():
         )
         assert "no check had to step aside" in status(book)
         book.ok("import sys")
-        book.ok("sys.modules['ipycudaguard.checks.rules.indexing'].indexes = None")
+        book.ok("sys.modules['ipycudaguard.rules.ops.indexing'].indexes = None")
         once = book.ok("x.gather(0, rows).item()")
         assert (once.result, once.stderr, once.displays) == ("1.0", "", [])
         assert "1 launch, because the check of `gather` failed (TypeError" in status(book)
@@ -137,8 +137,8 @@ def test_slow_checks_are_mentioned_once(gpu_book):
     gpu_book.ok("import time, torch\nrows = torch.tensor([1], device=device)")
     # The cell claims to have spent an hour in checks, and to count as long.
     cell = """
-        from ipycudaguard.checks.tally import tally
-        from ipycudaguard.protection import remarks
+        from ipycudaguard.rules.counters import tally
+        from ipycudaguard.notebook.protection import remarks
         tally.seconds += 3600
         usual, remarks.LONG_CELL_SECONDS = 10.0, 0
     """

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 import driver
-from ipycudaguard.session import room
+from ipycudaguard.session import capacity
 
 MODEL = """
 import ctypes, torch
@@ -129,7 +129,7 @@ def test_a_snapshot_that_the_host_cannot_hold_is_refused(book):
 def test_cgroup_limits_count(tmp_path, files, free):
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(f"{text}\n")
-    assert room.group_room(tmp_path) == free
+    assert capacity.group_free(tmp_path) == free
 
 
 LARGE = """

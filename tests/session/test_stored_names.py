@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 import driver
+from ipycudaguard.proxy import calls
 from ipycudaguard.session import archive, stored_names
-from ipycudaguard.state import calls, reducers
-from ipycudaguard.state.kinds import KINDS
-from ipycudaguard.state.lost import LOST
+from ipycudaguard.state.graph import reducers
+from ipycudaguard.state.graph.kinds import KINDS
+from ipycudaguard.state.graph.lost import LOST
 
 DATA = Path(__file__).parents[1] / "data"
 NOTEBOOK = tomllib.loads((DATA / "every-kind.toml").read_text())

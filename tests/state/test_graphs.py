@@ -3,7 +3,7 @@
 import pytest
 
 import gpu
-from ipycudaguard.state.encode import canonical
+from ipycudaguard.state.graph.encode import canonical
 
 LIBRARY = """
 import collections, random, numpy as np, torch

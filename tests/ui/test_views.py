@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from ipycudaguard.report import Example, Offender, Report, SourceLine, Window
-from ipycudaguard.ui import wording
-from ipycudaguard.ui.html import render_html, render_notice
-from ipycudaguard.ui.markdown import render_markdown
-from ipycudaguard.ui.text import render_text
+from ipycudaguard.notebook.html import render_html, render_notice
+from ipycudaguard.report import Example, Offender, Report, SourceLine, Window, wording
+from ipycudaguard.report.markdown import render_markdown
+from ipycudaguard.report.text import render_text
 from ui import samples
 
 PIECES = [*"<>&\"'`*_[]()#-|\\$!~ \n\r\x1b\x00\ud800a1.", "```", "<b>", "</pre>", "&lt;", "\u202e"]

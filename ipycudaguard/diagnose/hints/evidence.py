@@ -12,13 +12,13 @@ import numpy as np
 from torch import Tensor
 from torch.nn import Module
 
-from ipycudaguard.checks.demand import Demand, chunks
-from ipycudaguard.checks.launch import Fault
 from ipycudaguard.diagnose import values
-from ipycudaguard.diagnose.frames import Place
+from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.names import Names, modules_on
 from ipycudaguard.diagnose.syntax import is_a
 from ipycudaguard.report import Number, Report
+from ipycudaguard.rules.launch import Fault
+from ipycudaguard.rules.requirement import Requirement, chunks
 
 _MOST_COLUMNS = 200
 _MOST_VALUES = 1 << 22
@@ -28,22 +28,22 @@ _MOST_VALUES = 1 << 22
 class Evidence:
     report: Report
     fault: Fault
-    demand: Demand  # with the tensor as the user holds it
+    requirement: Requirement  # with the tensor as the user holds it
     names: Names
-    stack: list[Place]
+    stack: list[FrameCopy]
     backward: str | None
 
     @property
     def name(self) -> str:
         """Code for the offending tensor."""
         offender = self.report.offender
-        return (offender and offender.name) or self.demand.argument.partition("[")[0].replace(
+        return (offender and offender.name) or self.requirement.argument.partition("[")[0].replace(
             "self", "input"
         )
 
     @property
     def size(self) -> int:
-        return self.demand.size
+        return self.requirement.size
 
     @property
     def seen(self) -> tuple[Any, Any]:
@@ -59,19 +59,19 @@ class Evidence:
 
     @property
     def indexes(self) -> bool:
-        return self.demand.role in ("row", "class", "index") and bool(self.bad_values)
+        return self.requirement.role in ("row", "class", "index") and bool(self.bad_values)
 
     @cached_property
     def sample(self) -> np.ndarray:
         """The tensor's values, or the first chunk of them."""
-        return np.atleast_1d(values.on_host(next(chunks(self.demand.tensor))))
+        return np.atleast_1d(values.on_host(next(chunks(self.requirement.tensor))))
 
     @cached_property
     def used(self) -> np.ndarray:
         """The sample, flat, without the values that the kernel skips."""
-        keep = self.sample != self.demand.exempt
-        if self.demand.only is not None:
-            keep &= next(chunks(self.demand.only)).cpu().numpy().reshape(keep.shape)
+        keep = self.sample != self.requirement.exempt
+        if self.requirement.only is not None:
+            keep &= next(chunks(self.requirement.only)).cpu().numpy().reshape(keep.shape)
         return np.asarray(self.sample[keep])
 
     @cached_property
@@ -83,7 +83,7 @@ class Evidence:
         """The last part of the name of the module that owns the table."""
         for parent in self.modules:
             for name, child in parent._modules.items():
-                if child is not None and child._parameters.get("weight") is self.demand.table:
+                if child is not None and child._parameters.get("weight") is self.requirement.table:
                     return name.lower()
         return (self.report.module or "").rpartition(".")[2].lower()
 
@@ -96,7 +96,7 @@ class Evidence:
                     weight = module.get_input_embeddings().weight  # type: ignore[operator]
                 except (AttributeError, NotImplementedError):
                     continue
-                return module if weight is self.demand.table else None
+                return module if weight is self.requirement.table else None
         return None
 
     def datasets(self) -> Iterator[tuple[str, np.ndarray]]:

@@ -7,11 +7,11 @@ import re
 import numpy as np
 from torch import Tensor
 
-from ipycudaguard.checks.demand import CHUNK
 from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.hints.evidence import Evidence
 from ipycudaguard.diagnose.syntax import attributes
 from ipycudaguard.report import Hint
+from ipycudaguard.rules.requirement import CHUNK
 
 _POSITIONAL = re.compile(r"(^|_)(pos|position|positions|positional|wpe|pe)(_|$)|^pos_?emb")
 _MOST_ADDED_TOKENS = 16
@@ -34,7 +34,7 @@ def changed_since_forward(e: Evidence) -> Hint | None:
 
 def tokenizer_too_large(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if e.demand.role != "row" or low < 0 or _counts_up(e):
+    if e.requirement.role != "row" or low < 0 or _counts_up(e):
         return None
     model = e.language_model
     if model is None and any(hasattr(type(m), "resize_token_embeddings") for m in e.modules):
@@ -57,7 +57,7 @@ def tokenizer_too_large(e: Evidence) -> Hint | None:
 
 def added_token(e: Evidence) -> Hint | None:
     low, high = e.seen
-    model = e.language_model if e.demand.role == "row" else None
+    model = e.language_model if e.requirement.role == "row" else None
     if model is None or low < 0 or e.size not in e.bad_values:
         return None
     if high >= e.size + len(e.bad_values) or len(e.bad_values) > 4:
@@ -68,7 +68,7 @@ def added_token(e: Evidence) -> Hint | None:
 
 
 def segment_ids(e: Evidence) -> Hint | None:
-    if e.demand.role != "row" or "token_type" not in e.layer or e.seen != (0, 1):
+    if e.requirement.role != "row" or "token_type" not in e.layer or e.seen != (0, 1):
         return None
     cause = "This model has one segment type, and the batch marks two. Leave out `token_type_ids`."
     return Hint("segment-ids", cause, "tokenizer(..., return_token_type_ids=False)")
@@ -84,9 +84,9 @@ def _counts_up(e: Evidence) -> bool:
 
 def too_long(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if e.demand.role not in ("row", "index") or low < 0 or e.language_model is not None:
+    if e.requirement.role not in ("row", "index") or low < 0 or e.language_model is not None:
         return None
-    table = e.names.of(e.demand.table) or ""
+    table = e.names.of(e.requirement.table) or ""
     words = re.split(
         r"\W+", f"{e.layer} {table.removesuffix('.weight').rpartition('.')[2]} {e.name}".lower()
     )
@@ -95,7 +95,7 @@ def too_long(e: Evidence) -> Hint | None:
         cause = f"Generation has reached position {high}, and the table has {e.size} positions."
         cause += f" The prompt and the new tokens together must fit in {e.size}."
         return Hint("too-long", cause, f"max_new_tokens={e.size} - prompt_length")
-    if not _counts_up(e) or not (named or (low == 0 and e.demand.role == "row")):
+    if not _counts_up(e) or not (named or (low == 0 and e.requirement.role == "row")):
         return None
     room = e.size - int(e.sample[..., 0].max()) if e.sample.shape[-1] > e.size // 2 else e.size
     if named:
@@ -110,7 +110,7 @@ def too_long(e: Evidence) -> Hint | None:
 
 
 def two_valued_labels(e: Evidence) -> Hint | None:
-    if e.demand.role != "class" or e.size != 2 or e.used.size < 8:
+    if e.requirement.role != "class" or e.size != 2 or e.used.size < 8:
         return None
     distinct = np.unique(e.used).tolist()
     if distinct == [-1, 1]:
@@ -128,7 +128,7 @@ def ignore_value(e: Evidence) -> Hint | None:
     if not e.indexes or len(e.bad_values) != 1:
         return None
     (value,) = e.bad_values
-    labels = e.demand.role == "class"
+    labels = e.requirement.role == "class"
     labelish = labels or e.fault.op.startswith(("gather", "scatter"))
     some_good = bool((e.used != value).any())
     if not (
@@ -161,7 +161,7 @@ def reserved_zero(e: Evidence) -> Hint | None:
 
 
 def gaps(e: Evidence) -> Hint | None:
-    if e.demand.role != "class" or not e.indexes or e.size < 2 or "blank" in e.fault.arguments:
+    if e.requirement.role != "class" or not e.indexes or e.size < 2 or "blank" in e.fault.arguments:
         return None
     batch = [(e.name, np.unique(e.used))] if e.used.size >= 5 * e.size else []
     datasets = list(e.datasets())
@@ -235,7 +235,7 @@ def raw_ids(e: Evidence) -> Hint | None:
 
 def too_few_classes(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if e.demand.role != "class" or low < 0 or not 0 < e.size <= high < 4 * e.size + 100:
+    if e.requirement.role != "class" or low < 0 or not 0 < e.size <= high < 4 * e.size + 100:
         return None
     if low >= e.size or (high == 255 and e.size <= 200):
         return None  # no label fits, or the greatest may be a marker
@@ -255,7 +255,7 @@ def too_few_classes(e: Evidence) -> Hint | None:
 
 def negative_row(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if e.demand.role != "row" or low >= 0 or high >= e.size or low < -(2**31):
+    if e.requirement.role != "row" or low >= 0 or high >= e.size or low < -(2**31):
         return None
     cause = "A table takes no negative index: it does not count from the end, as `x[-1]` does."
     cause += " Clamp or shift the values, or give them a row of their own."
@@ -264,7 +264,7 @@ def negative_row(e: Evidence) -> Hint | None:
 
 def stale_offsets(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if e.demand.role != "offset" or low < 0 or (np.diff(e.sample) < 0).any():
+    if e.requirement.role != "offset" or low < 0 or (np.diff(e.sample) < 0).any():
         return None
     cause = (
         f"The offsets describe at least {high} values, and there are {e.size}: they were computed "
@@ -274,7 +274,7 @@ def stale_offsets(e: Evidence) -> Hint | None:
 
 
 def too_many_slots(e: Evidence) -> Hint | None:
-    source, total = e.demand.table, e.demand.total
+    source, total = e.requirement.table, e.requirement.total
     if not e.fault.op.startswith("masked_scatter") or source is None or total is None:
         return None
     width = source.size(-1) if source.dim() > 1 else 0

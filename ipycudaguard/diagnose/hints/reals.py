@@ -63,12 +63,12 @@ def _scores_beside(e: Evidence, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 
 def not_finite(e: Evidence) -> Hint | None:
-    tensor = e.fault.demand.tensor
+    tensor = e.fault.requirement.tensor
     if e.indexes and any(value in _CAST_NAN for value in e.bad_values):
         cause = f"{min(map(int, e.bad_values))} is what NaN or infinity becomes as an integer."
         return Hint("nan-cast", cause, _TRACE)
-    table = e.demand.table
-    if e.demand.role == "index" and e.bad_values in ([-1], [e.size]) and table is not None:
+    table = e.requirement.table
+    if e.requirement.role == "index" and e.bad_values in ([-1], [e.size]) and table is not None:
         # A search through NaN finds nothing, and so ends one place outside.
         ends = values.extent(table) if table.is_floating_point() else None
         if not ends or ends[0] == ends[0] or not _in_bad_rows(e, table):
@@ -109,11 +109,11 @@ def not_finite(e: Evidence) -> Hint | None:
 
 
 def _in_bad_rows(e: Evidence, table: Tensor) -> bool:
-    index = e.fault.demand.tensor
+    index = e.fault.requirement.tensor
     if not e.fault.op.startswith("gather") or index.dim() != table.dim():
         return False
-    holds_nan = table.isnan().any(e.demand.dim, keepdim=True)
-    bad = ((index < 0) | (index >= e.size)).any(e.demand.dim, keepdim=True)
+    holds_nan = table.isnan().any(e.requirement.dim, keepdim=True)
+    bad = ((index < 0) | (index >= e.size)).any(e.requirement.dim, keepdim=True)
     return holds_nan.shape == bad.shape and bool(holds_nan[bad].all())
 
 
@@ -126,9 +126,9 @@ def _last_op(tensor: Tensor) -> str:
 
 def logits(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if e.demand.role != "probability" or e.demand.argument == "target":
+    if e.requirement.role != "probability" or e.requirement.argument == "target":
         return None
-    made_by = _last_op(e.fault.demand.tensor)
+    made_by = _last_op(e.fault.requirement.tensor)
     if made_by.startswith("LogSoftmax"):
         cause = f"`{e.name}` comes from `log_softmax`, so it holds logarithms of probabilities."
         return Hint("log-probabilities", cause, f"{e.name}.exp()")
@@ -151,7 +151,7 @@ def logits(e: Evidence) -> Hint | None:
 
 def unscaled(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if e.demand.argument != "target" or e.demand.role != "probability":
+    if e.requirement.argument != "target" or e.requirement.role != "probability":
         return None
     whole = bool((e.sample % 1 == 0).all())
     if whole and low >= 0 and 200 <= high <= 255:
@@ -168,7 +168,11 @@ def unscaled(e: Evidence) -> Hint | None:
 
 def slightly_outside(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if e.demand.role != "probability" or e.demand.high is None or e.demand.argument == "target":
+    if (
+        e.requirement.role != "probability"
+        or e.requirement.high is None
+        or e.requirement.argument == "target"
+    ):
         return None
     if not (low >= 0 and 1 < high <= 1.25 and (e.sample <= 1).mean() > 0.5):
         return None

@@ -1,0 +1,220 @@
+"""torch's modes, flags and random streams. None of this may create a CUDA context."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+Row = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]
+
+CURRENT_DEVICE = "the current CUDA device"
+
+
+def _state_bytes(generator: Any) -> bytes:
+    return bytes(generator.get_state().numpy())
+
+
+def _state_tensor(torch: Any, state: bytes) -> Any:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+CPU_RANDOM: Row = (
+    lambda torch: _state_bytes(torch.default_generator),
+    lambda torch, state: torch.set_rng_state(_state_tensor(torch, state)),
+)
+
+
+def _is_seeding(call: Any) -> bool:
+    return bool(call and call[0].__module__ == "torch.cuda.random")
+
+
+def _seeding(callback: Any) -> tuple[Any, ...]:
+    """A queued callback, as the name and the arguments of the function that queued it."""
+    held = inspect.getclosurevars(callback).nonlocals
+    if "new_state" in held:
+        return "set_rng_state", bytes(held["new_state"].numpy()), held["device"].index or 0
+    return callback.__qualname__.partition(".")[0], *held.values()
+
+
+def _get_cuda_random(torch: Any) -> list[tuple[Any, ...]]:
+    """Each device's state, or else the seeding that waits for CUDA to start."""
+    cuda = torch.cuda
+    if cuda.is_initialized():
+        states = enumerate(map(_state_bytes, cuda.default_generators))
+        return [("set_rng_state", state, device) for device, state in states]
+    waiting = [*cuda._queued_calls, *cuda._lazy_seed_tracker.get_calls()]
+    return [_seeding(call[0]) for call in waiting if _is_seeding(call)]
+
+
+def _set_cuda_random(torch: Any, steps: list[tuple[Any, ...]]) -> None:
+    cuda = torch.cuda
+    if steps == _get_cuda_random(torch):
+        return
+    # A seed left in the tracker would run last, and undo a state that is queued here.
+    cuda._queued_calls[:] = [call for call in cuda._queued_calls if not _is_seeding(call)]
+    cuda._lazy_seed_tracker.__init__()
+    for name, *args in steps:
+        if name == "set_rng_state":
+            args[0] = _state_tensor(torch, args[0])
+        getattr(cuda, name)(*args)
+
+
+CUDA_RANDOM: Row = (_get_cuda_random, _set_cuda_random)
+
+# Each is read by torch._C._get_<name>() and written by torch._C._set_<name>(value).
+_FLAGS = """cudnn_enabled cudnn_benchmark cudnn_deterministic mkldnn_enabled mkldnn_deterministic
+    nnpack_enabled cublas_allow_fp16_accumulation math_sdp_allow_fp16_bf16_reduction qengine
+    deterministic_fill_uninitialized_memory warnAlways""".split()  # noqa: SIM905
+_REDUCTIONS = [f"cublas_allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")]
+_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+_PRECISIONS = [
+    ("generic", "all"),
+    *(("cuda", op) for op in ("all", "matmul", "conv", "rnn")),
+    *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
+]
+
+
+def _get_flags(torch: Any) -> dict[str, Any]:
+    names = [name for name in (*_FLAGS, *_REDUCTIONS) if hasattr(torch._C, f"_get_{name}")]
+    return {name: getattr(torch._C, f"_get_{name}")() for name in names}
+
+
+def _set_flags(torch: Any, flags: dict[str, Any]) -> None:
+    for name, present in _get_flags(torch).items():
+        if (value := flags[name]) != present:
+            getattr(torch._C, f"_set_{name}")(*(value if isinstance(value, tuple) else (value,)))
+
+
+def _legacy(getter: Callable[[], Any]) -> Any:
+    try:
+        return getter()
+    except RuntimeError:  # torch refuses to answer once the newer flags contradict it
+        return None
+
+
+@functools.cache
+def _spend_warning(torch: Any) -> None:
+    """torch 2.9 warns at the first use of the older flags, and that use is not the user's."""
+    with warnings.catch_warnings(action="ignore"):
+        _legacy(torch.get_float32_matmul_precision)
+
+
+def _get_precision(torch: Any) -> list[Any]:
+    _spend_warning(torch)
+    legacy = (torch.get_float32_matmul_precision, torch._C._get_cudnn_allow_tf32)
+    newer = [torch._C._get_fp32_precision_getter(*where) for where in _PRECISIONS]
+    return [*map(_legacy, legacy), *newer]
+
+
+def _set_precision(torch: Any, values: list[Any]) -> None:
+    # The older setters write the newer flags too, so they go first, and only when they must.
+    setters = [torch.set_float32_matmul_precision, torch._C._set_cudnn_allow_tf32]
+    for where in _PRECISIONS:
+        setters.append(lambda value, at=where: torch._C._set_fp32_precision_setter(*at, value))
+    present = _get_precision(torch)
+    for position, (setter, value) in enumerate(zip(setters, values, strict=True)):
+        if value is not None and value != present[position]:
+            setter(value)
+            present = _get_precision(torch)
+
+
+def _get_default_device(torch: Any) -> Any:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and context.device
+
+
+def _set_default_device(torch: Any, device: Any) -> None:
+    torch.set_default_device(device)
+    if device is None:  # torch 2.9.0 leaves a None there, on which get_default_device() raises
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context
+
+
+def _set_if_changed(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Row:
+    return get, lambda torch, value: get(torch) == value or put(torch, value)
+
+
+def _get_autocast(torch: Any) -> list[Any]:
+    return [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")]
+
+
+def _set_autocast(torch: Any, states: list[Any]) -> None:
+    for device, (enabled, dtype) in zip(("cpu", "cuda"), states, strict=True):
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+
+
+def _hook_tables(torch: Any) -> dict[str, dict[Any, Any]]:
+    modules = (sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"])
+    return {
+        name: table
+        for module in modules
+        for name, table in vars(module).items()
+        if name.startswith("_global_") and isinstance(table, dict)
+    }
+
+
+def _set_hooks(torch: Any, hooks: dict[str, dict[Any, Any]]) -> None:
+    for name, table in _hook_tables(torch).items():
+        table.clear()
+        table.update(hooks.get(name, {}))
+
+
+def _notebook_operators(torch: Any) -> list[Any]:
+    defined = list(torch._library.custom_ops.OPDEFS.values())
+    return [op for op in defined if getattr(op._init_fn, "__module__", None) == "__main__"]
+
+
+def _current_device(torch: Any) -> int:
+    return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+
+
+ROWS: dict[str, Row] = {
+    "torch's default dtype": _set_if_changed(
+        lambda torch: torch.get_default_dtype(), lambda torch, v: torch.set_default_dtype(v)
+    ),
+    "torch's default device": _set_if_changed(_get_default_device, _set_default_device),
+    CURRENT_DEVICE: _set_if_changed(
+        _current_device, lambda torch, index: torch.cuda.set_device(index)
+    ),
+    "grad mode": (lambda torch: torch.is_grad_enabled(), lambda t, v: t._C._set_grad_enabled(v)),
+    "autocast mode": (_get_autocast, _set_autocast),
+    "anomaly mode": (
+        lambda torch: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda torch, mode: torch.set_anomaly_enabled(*mode),
+    ),
+    "deterministic algorithms": _set_if_changed(
+        lambda torch: torch.get_deterministic_debug_mode(),
+        lambda torch, mode: torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1),
+    ),
+    "torch's threads": _set_if_changed(
+        lambda torch: torch.get_num_threads(), lambda torch, count: torch.set_num_threads(count)
+    ),
+    "torch's backend flags": (_get_flags, _set_flags),
+    "float32 precision": (_get_precision, _set_precision),
+    "attention kernels": (
+        lambda torch: [getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION],
+        lambda torch, flags: [
+            getattr(torch._C, f"_set_sdp_use_{name}")(flag)
+            for name, flag in zip(_ATTENTION, flags, strict=True)
+        ],
+    ),
+    "sparse invariant checks": _set_if_changed(
+        lambda torch: torch._C._check_sparse_tensor_invariants(),
+        lambda torch, flag: torch._C._set_check_sparse_tensor_invariants(flag),
+    ),
+    "torch's print options": (
+        lambda torch: dataclasses.asdict(torch._tensor_str.PRINT_OPTS),
+        lambda torch, options: vars(torch._tensor_str.PRINT_OPTS).update(options),
+    ),
+    # Building an operator registers it, so there is nothing left to set.
+    "the notebook's custom operators": (_notebook_operators, lambda torch, operators: None),
+    "torch's global hooks": (
+        lambda torch: {name: dict(table) for name, table in _hook_tables(torch).items() if table},
+        _set_hooks,
+    ),
+}

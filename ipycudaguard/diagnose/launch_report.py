@@ -1,0 +1,172 @@
+"""The report for a launch that a check stopped."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ipycudaguard.diagnose import editor, user_tensor, values
+from ipycudaguard.diagnose.context import MOST_OPERANDS, add_context, operand
+from ipycudaguard.diagnose.frames import FrameCopy, cell_frame
+from ipycudaguard.diagnose.hints import Evidence, hints_for
+from ipycudaguard.diagnose.names import Names
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.report import Number, Offender, Operand, Report
+from ipycudaguard.rules.launch import Fault
+from ipycudaguard.rules.requirement import Requirement
+
+
+@dataclass
+class FaultContext:
+    """What is kept of a fault until someone asks for its report."""
+
+    fault: Fault
+    values: Tensor  # the offending tensor, as it was
+    stack: list[FrameCopy]
+    scope: Scope
+    backward: str | None = None  # the autograd node that was running
+    sequence_nr: int | None = None  # and its number, by which a trace finds the forward line
+    thread: str | None = None  # its name, unless it is the one that runs the cell
+
+
+def explain(context: FaultContext) -> Report:
+    context = dataclasses.replace(context, stack=editor.renumbered(context.stack))
+    fault, original = context.fault, context.fault.requirement.tensor
+    requirement = dataclasses.replace(fault.requirement, tensor=context.values)
+    report = Report(requirement.kind, "", op=fault.op)
+    tensors = _tensors(fault)
+    devices = [tensor.device for _, tensor in tensors if tensor.is_cuda]
+    report.device = str(devices[0] if devices else original.device)
+    report.gpu = "usable" if devices or torch.cuda.is_initialized() else "unused"
+    names = add_context(report, context.stack, context.scope)
+
+    held = None
+    with _optional(report, "the tensor's name"):
+        held = user_tensor.find(original, context.values, names)
+    name = held.name if held else _library_name(original, context.stack, report)
+    if requirement.total is None:
+        requirement = _in_users_shape(requirement, held) if held else requirement
+        report.offender = values.describe(requirement, name, str(original.device))
+    report.tensors = [
+        _operand(argument, tensor, names, report, name if tensor is original else None)
+        for argument, tensor in tensors[:MOST_OPERANDS]
+    ]
+    report.headline = requirement.headline.format(
+        op=fault.op,
+        name=f"`{name}`" if name else f"its {requirement.argument.replace('self', 'input')}",
+        value=values.spell(_worst(report.offender, requirement)) if report.offender else None,
+        total=None if requirement.total is None else requirement.total.item(),
+        table=_table_name(requirement.table, names, report),
+        dim=requirement.dim,
+        size=requirement.size,
+        s="" if requirement.size == 1 else "s",
+        es="" if requirement.size == 1 else "es",
+    )
+    report.notes += _location_notes(context)
+    if requirement.exempt is not None and requirement.role == "class":
+        report.notes.append(f"The label {requirement.exempt} is also allowed: the loss skips it.")
+    with _optional(report, "hints"):
+        evidence = Evidence(report, fault, requirement, names, context.stack, context.backward)
+        report.hints = hints_for(evidence)
+    return report
+
+
+def _location_notes(context: FaultContext) -> Iterator[str]:
+    """What the marked line alone does not tell."""
+    place = cell_frame(context.stack, context.scope)
+    if context.backward:
+        yield f"It happened during backward, in `{context.backward}`."
+    if context.thread:
+        yield f"It happened in the thread `{context.thread}`."
+    if place and place.elsewhere:
+        yield f"Line {place.line} is only where the thread that started it was at that moment."
+    elif place and editor.magic_call(place):
+        inner = [other for other in context.stack if other.user][-1].frame()
+        if inner.file != place.file and inner.source:
+            yield f"In `{inner.file}` it is line {inner.line}: `{inner.source}`."
+
+
+@contextmanager
+def _optional(report: Report, what: str) -> Iterator[None]:
+    """The user's objects can raise anything, and that must not cost the rest of the report."""
+    try:
+        yield
+    except Exception as error:
+        report.notes.append(f"The search for {what} failed with {type(error).__name__}.")
+
+
+def _tensors(fault: Fault) -> list[tuple[str, Tensor]]:
+    found = []
+    for name, value in fault.arguments.items():
+        if isinstance(value, Tensor):
+            found.append((name, value))
+        elif isinstance(value, (list, tuple)):
+            found += [(f"{name}[{n}]", t) for n, t in enumerate(value) if isinstance(t, Tensor)]
+    return found
+
+
+def _operand(
+    argument: str, tensor: Tensor, names: Names, report: Report, name: str | None
+) -> Operand:
+    argument = "input" if argument == "self" else argument
+    found = operand(name or names.of(tensor) or argument, tensor)
+    if name and report.offender:
+        found.shape, found.seen = report.offender.shape, report.offender.seen
+    elif argument not in ("out", "output", "grad_input"):  # those hold nothing yet
+        with _optional(report, f"the range of `{found.name}`"):
+            found.seen = values.seen(values.extent(tensor))
+    return found
+
+
+def _library_name(tensor: Tensor, stack: list[FrameCopy], report: Report) -> str | None:
+    """What the innermost library outside PyTorch calls it, such as `position_ids`."""
+    for place in reversed(stack):
+        if place.user or str(place.globals.get("__name__")).startswith("torch."):
+            continue
+        for name, value in place.locals.items():
+            if value is tensor:
+                report.notes.append(f"`{name}` is a library's variable, in `{place.function}`.")
+                return name
+    return None
+
+
+def _in_users_shape(requirement: Requirement, held: user_tensor.UserTensor) -> Requirement:
+    if not held.shape and requirement.tensor.numel() != 1:
+        return requirement
+    tensor, bad, only = (
+        None if part is None else part.reshape(held.shape)
+        for part in (requirement.tensor, requirement.bad, requirement.only)
+    )
+    assert tensor is not None
+    if held.first_column is not None:
+        tensor, bad, only = (None if p is None else p.roll(1, -1) for p in (tensor, bad, only))
+        assert tensor is not None
+        tensor[..., 0] = held.first_column
+        read = torch.arange(held.shape[-1], device=tensor.device).expand(held.shape) > 0
+        only = read if only is None else read & only.to(read.device)
+    return dataclasses.replace(requirement, tensor=tensor, bad=bad, only=only)
+
+
+def _worst(offender: Offender, requirement: Requirement) -> Number | None:
+    assert offender.histogram is not None
+    if "nan" in offender.histogram.bad_values:
+        return "nan"
+    if requirement.bad is None:
+        for end in reversed(offender.seen or []):
+            if not requirement.allows(float(end)):
+                return end
+    return offender.examples[0].value if offender.examples else None
+
+
+def _table_name(table: Tensor | None, names: Names, report: Report) -> str:
+    if table is None:
+        return "the table"
+    name = names.of(table)
+    if name is None:
+        return f"a tensor of shape {list(table.shape)}"
+    return f"`{report.module if name == f'{report.module}.weight' else name}`"

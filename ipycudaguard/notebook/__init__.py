@@ -1,0 +1,1 @@
+"""What the user meets in a notebook: the magics, protection, the widget and its HTML."""

@@ -1,0 +1,24 @@
+"""What the widget's buttons ask of the session."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+Action = Literal["replay", "keep"]
+
+
+class Actions(Protocol):
+    """The things that can still be done about one failure. All are called on the main thread."""
+
+    def why_not(self, action: Action) -> str | None:
+        """None if `action` can act now, else the reason to show."""
+
+    def replay(self, mode: ReplayMode) -> None:
+        """Run the replay, printing and displaying as a cell would."""
+
+    def keep(self) -> str:
+        """Adopt the work so far, or refuse. Returns a sentence to show."""
+
+    def watch(self, callback: Callable[[], None]) -> None:
+        """Call back whenever the answers of `why_not` may have changed."""

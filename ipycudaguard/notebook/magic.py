@@ -1,0 +1,318 @@
+"""`%%cudaguard` and `%cudaguard`. Every kernel loads this, so the rest is imported on first use."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import math
+import os
+import re
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from traitlets import Bool, Enum, Float, default
+
+from ipycudaguard.notebook.protection.switch import Protection
+from ipycudaguard.session.history import Entry, Source, failed_line
+from ipycudaguard.session.options import Options
+
+if TYPE_CHECKING:
+    from ipycudaguard.notebook.commands import Commands
+    from ipycudaguard.report import Report
+
+_REPLAYS = ("trace", "cpu", "sanitizer")
+_CALL = "get_ipython().run_cell_magic('cudaguard'"
+_AWAITS = re.compile(r"await\b|async\b")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, **options: Any) -> None:
+        super().__init__(prog, add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. Nothing ran; `{self.prog.split()[0]}?` is the manual.")
+
+    def read(self, line: str) -> argparse.Namespace:
+        # Word processors and chat tools turn two hyphens into one dash.
+        line = re.sub(r"(?<!\S)[\u2013\u2014]-?(?=\w)", "--", line.replace("\xa0", " "))
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            self.error(str(error).lower())
+        return self.parse_args(words)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text.removesuffix("s"))) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+@functools.cache
+def _cell_parser() -> _Parser:
+    parser = _Parser("%%cudaguard")
+    for flag in ("--inline", "--checks", "--blocking", "--lend"):
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+    parser.add_argument("--timeout", type=_seconds)
+    return parser
+
+
+@functools.cache
+def _line_parser() -> _Parser:
+    parser = _Parser("%cudaguard")
+    commands = parser.add_subparsers(dest="command", parser_class=_Parser)
+    commands.add_parser("status")
+    commands.add_parser("on").add_argument("--worker", action="store_true")
+    commands.add_parser("off")
+    commands.add_parser("keep").add_argument("--force", action="store_true")
+    replay = commands.add_parser("replay")
+    replay.add_argument("--yes", "-y", action="store_true")
+    replay.add_argument("--skip", nargs="+", default=[])
+    modes = replay.add_mutually_exclusive_group()
+    for mode in _REPLAYS:
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
+    for command in ("recover", "restore"):
+        commands.add_parser(command).add_argument("path", nargs="?")
+    return parser
+
+
+@magics_class
+class CudaGuard(Magics):
+    """The magics, and the hooks that watch every cell."""
+
+    protect = Bool(help="Check CUDA launches in plain cells. On in Jupyter.").tag(config=True)
+    inline = Bool(False, help="Check cells in the kernel, with no worker.").tag(config=True)
+    checks = Bool(True, help="Stop a bad launch before it reaches the device.").tag(config=True)
+    blocking = Bool(True, help="Run the worker with CUDA_LAUNCH_BLOCKING=1.").tag(config=True)
+    lend = Bool(False, help="Free the kernel's device copies during a cell.").tag(config=True)
+    timeout = Float(None, allow_none=True, min=0, help="Seconds until a cell is killed.").tag(
+        config=True
+    )
+    start_method = Enum(
+        ["fork", "spawn"],
+        "fork" if sys.platform == "linux" else "spawn",
+        help="Fork workers from a template, or start an interpreter for each.",
+    ).tag(config=True)
+    transport = Enum(
+        ["memfd", "file"],
+        "memfd" if hasattr(os, "memfd_create") else "file",
+        help="Carry tensors through memory, or through a file in the temporary directory.",
+    ).tag(config=True)
+
+    shell: Any
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.history: list[Entry] = []
+        # None, or whether `%cudaguard on` guards inline.
+        self.always: bool | None = None
+        self._commands: Commands | None = None
+        self._entry: Entry | None = None
+        self._depth = 0
+        self._displaced: list[Any] = []
+        self.protection = Protection(shell, self._fail_cell)
+        self.protection.set(self.protect)
+        self.observe(lambda change: self.protection.set(change.new), "protect")
+
+    @default("protect")
+    def _in_jupyter(self) -> bool:
+        return hasattr(self.shell, "kernel")
+
+    @cell_magic("cudaguard")  # type: ignore[arg-type]
+    def guard_cell(self, line: str, cell: str) -> None:
+        """Run the cell in a worker process, with blocking launches and checks.
+
+        A bad index, a device-side assert or a native crash ends in a report. The kernel, its
+        variables and its GPU go on as they were before the cell. Otherwise the cell acts as a
+        plain one: its changes come back, also after an exception or one interrupt.
+
+        ::
+
+          %%cudaguard [--inline] [--no-checks] [--no-blocking] [--timeout SECONDS] [--lend]
+
+        --inline        Only check, in the kernel. Nothing is copied, and nothing is rolled back.
+        --no-checks     Let the device assert.
+        --no-blocking   For code that blocking launches hang (DataParallel, some NCCL).
+        --timeout SECONDS
+                        Kill the cell after this long, and roll it back.
+        --lend          Free the kernel's copies on the GPU while the worker runs. It moves their
+                        addresses, which CUDA graphs and DLPack consumers do not survive.
+
+        `%config CudaGuard` lists the defaults. `%cudaguard?` covers replay and recovery.
+        """
+        options, raw = self._options(line), self._entry.source.raw if self._entry else ""
+        above = raw[: raw.rfind(cell.rstrip())] if cell.rstrip() in raw else "\n"
+        source = Source("\n" * (above.count("\n") - 1) + f"%%cudaguard {line}\n{cell}")
+        if error := self.commands.guard(source, options):
+            raise error
+
+    @line_magic("cudaguard")  # type: ignore[arg-type]
+    def command(self, line: str) -> None:
+        """Show the guard's status, or act on the last failed cell.
+
+        ::
+
+          %cudaguard                 What protection has done, the GPU's health, the worker.
+          %cudaguard on [--worker]   Guard every cell, the CPU's ops too: inline, or in the worker.
+          %cudaguard off             Check nothing but the cells that start with %%cudaguard.
+          %cudaguard keep [--force]  Adopt what the last failed cell did before a check stopped it.
+          %cudaguard replay [--trace | --cpu | --sanitizer] [--yes] [--skip CELLS]
+                                     Rerun the last failed cell. If the kernel's CUDA context is
+                                     dead, rerun its history, after asking unless --yes.
+          %cudaguard recover [PATH]  Save the variables that survive a dead context.
+          %cudaguard restore [PATH]  Bring them back after the restart.
+
+        In Jupyter, plain cells are protected: a CUDA launch with a bad index is stopped and
+        explained. After `%cudaguard off`, `%config CudaGuard.protect = True` brings that back.
+        `%%cudaguard?` is the manual for guarding one cell.
+        """
+        asked = _line_parser().read(line)
+        if asked.command in ("on", "off"):
+            self.always = None if asked.command == "off" else not asked.worker
+            self.protect = asked.command == "on"
+        elif error := self.commands.perform(asked, self._options(""), self.always):
+            raise error
+
+    @property
+    def commands(self) -> Commands:
+        if self._commands is None:
+            from ipycudaguard.notebook.commands import Commands
+
+            self._commands = Commands(self.shell, self.history, self.protection.describe)
+        self._commands.session.entry = self._entry
+        return self._commands
+
+    def before_cell(self, info: Any) -> None:
+        self._depth += 1
+        if self._depth > 1:  # a magic's own run_cell
+            return
+        counted = info.store_history and self.shell.history_manager
+        number = len(self.shell.history_manager.input_hist_raw) if counted else 0
+        self._entry = entry = Entry(info.raw_cell, number, getattr(info, "cell_id", None))
+        source, request = entry.source, self._request()
+        self.protection.before_cell()
+        if counted:
+            self.history.append(entry)
+        if request.get("replay") in ("plain", *_REPLAYS):
+            self._take_over(lambda commands: commands.replay_request(request, self._flags(source)))
+        elif source.flags is not None or (
+            self.always is not None and counted and not source.is_command
+        ):
+            self._take_over(None)
+
+    def allow_await(self, lines: list[str]) -> list[str]:
+        """The shell gives a cell an event loop only if it sees an `await`, which a magic hides."""
+        call = lines[0] if len(lines) == 1 and not self._depth else ""
+        inline = call.startswith(_CALL) and (self.inline or "--inline" in call)
+        return [*lines, "if False: await None\n"] if inline and _AWAITS.search(call) else lines
+
+    def after_cell(self, result: Any) -> None:
+        if not self._depth:  # the cell that loaded the extension, or an empty one
+            return
+        if result is not None and not result.info.raw_cell.strip():
+            return
+        self._depth -= 1
+        if self._depth or self._entry is None:
+            return
+        self._hand_back()  # a syntax error ends a cell before it gets that far
+        error = result and (result.error_in_exec or result.error_before_exec)
+        self._entry.finish(error)
+        if error and (line := failed_line(error, self.shell.user_ns)):
+            self._entry.locate(line)
+        self.protection.after_cell(self._entry)
+        cuda = sys.modules.get("torch.cuda")
+        if self._commands or (error and cuda and cuda.is_initialized()):
+            self.commands.after_cell()
+        self._entry = None
+
+    def close(self) -> None:
+        self.unobserve_all("protect")
+        self.protection.set(False)
+        if self._commands:
+            self._commands.session.close()
+
+    def _fail_cell(self, report: Report) -> None:
+        self.commands.fail_plain_cell(report, self._options("")._replace(inline=True))
+
+    def _request(self) -> dict[str, Any]:
+        """What the JupyterLab extension has asked, in the request's metadata."""
+        kernel: Any = getattr(self.shell, "kernel", None)
+        metadata = kernel.get_parent().get("metadata") if hasattr(kernel, "get_parent") else None
+        request = (metadata or {}).get("ipycudaguard")
+        return request if isinstance(request, dict) else {}
+
+    def _flags(self, source: Source) -> Options:
+        if source.flags is None:
+            return self._options("")._replace(inline=bool(self.always))
+        return self._options(self.shell.var_expand(source.flags))
+
+    def _options(self, line: str) -> Options:
+        given = {k: v for k, v in vars(_cell_parser().read(line)).items() if v is not None}
+        worker_only = [flag for flag in ("timeout", "lend", "blocking") if flag in given]
+        if given.get("inline") and worker_only:
+            _cell_parser().error(f"--inline has no worker, which `{worker_only[0]}` is about")
+        return Options(
+            inline=self.inline and not worker_only,
+            checks=self.checks,
+            blocking=self.blocking,
+            timeout=self.timeout,
+            lend=self.lend,
+            fork=self.start_method == "fork",
+            memfd=self.transport == "memfd",
+        )._replace(**given)
+
+    def _take_over(self, action: Any) -> None:
+        """Run this one cell ourselves, with its source and its history left as they are."""
+        shell, entry = self.shell, self._entry
+        assert entry
+
+        async def run_ast_nodes(*args: Any, result: Any = None, **kwargs: Any) -> bool:
+            self._hand_back()
+            try:
+                if action:
+                    error = action(self.commands)
+                elif (options := self._flags(entry.source)).inline:
+                    return await self.commands.inline(entry.source, options, result)
+                else:
+                    error = self.commands.guard(entry.source, options)
+                if error:
+                    raise error
+            except BaseException as error:
+                result.error_in_exec = error
+                shell.showtraceback(exception_only=isinstance(error, SystemExit))
+                return True
+            return False
+
+        self._displaced = [vars(shell).get("run_ast_nodes")]
+        shell.run_ast_nodes = run_ast_nodes
+
+    def _hand_back(self) -> None:
+        if self._displaced:
+            del self.shell.run_ast_nodes
+            if other := self._displaced.pop():  # another extension's
+                self.shell.run_ast_nodes = other
+
+
+def load(shell: Any) -> None:
+    guard = CudaGuard(shell)
+    shell.register_magics(guard)
+    shell.input_transformers_post.append(guard.allow_await)
+    shell.events.register("pre_run_cell", guard.before_cell)
+    shell.events.register("post_run_cell", guard.after_cell)
+
+
+def unload(shell: Any) -> None:
+    guard = shell.magics_manager.registry.pop(CudaGuard.__name__)
+    shell.input_transformers_post.remove(guard.allow_await)
+    shell.events.unregister("pre_run_cell", guard.before_cell)
+    shell.events.unregister("post_run_cell", guard.after_cell)
+    for table in shell.magics_manager.magics.values():
+        table.pop("cudaguard", None)
+    shell.configurables.remove(guard)
+    guard.close()

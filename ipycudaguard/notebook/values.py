@@ -1,0 +1,104 @@
+"""The offending tensor in HTML: its facts, a plot of its values, and a window on it.
+
+The plot is plain boxes rather than SVG, which notebooks strip from outputs they do not trust.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ipycudaguard.notebook.markup import Content, Markup, join, tag
+from ipycudaguard.report import Example, Histogram, Number, Offender, wording
+
+_BAD_BARS = 6
+
+
+def summary(offender: Offender) -> Markup:
+    facts: dict[str, Content] = dict(wording.offender_facts(offender))
+    if offender.seen and offender.bad_count:
+        low, high = (
+            tag("b.cg-bad", wording.number(end))
+            if _is_outside(end, offender)
+            else wording.number(end)
+            for end in offender.seen
+        )
+        facts["seen"] = low if low == high else [low, " … ", high]
+    if "bad" in facts:
+        facts["bad"] = tag("b.cg-bad", facts["bad"])
+    items = (tag("div", tag("dt", name), tag("dd", fact)) for name, fact in facts.items())
+    plot = _plot(offender, offender.histogram) if offender.histogram else None
+    return join(tag("dl.cg-facts", items), plot)
+
+
+def window(example: Example) -> Markup:
+    patch = example.window
+    if patch is None or not patch.origin:
+        return Markup()
+    plane, labels, columns = wording.window_axes(patch)
+    current = wording.place_in_window(example, patch)
+    rows = []
+    for row, (label, values, flags) in enumerate(zip(labels, patch.values, patch.bad, strict=True)):
+        cells = [
+            _cell(value, bad, (row, column) == current)
+            for column, (value, bad) in enumerate(zip(values, flags, strict=True))
+        ]
+        rows.append(tag("tr", tag("th", label, scope="row"), cells))
+    head = tag("tr", tag("th", plane), (tag("th", column, scope="col") for column in columns))
+    return tag("div.cg-scroll", tag("table.cg-window", tag("thead", head), tag("tbody", rows)))
+
+
+def _cell(value: Number, bad: bool, current: bool) -> Markup:
+    shown = wording.number(value)
+    if not bad:
+        return tag("td", shown)
+    selector = "td.cg-bad.cg-current" if current else "td.cg-bad"
+    return tag(selector, tag("b", shown), title=f"bad value: {value}")
+
+
+def _is_outside(value: Number, offender: Offender) -> bool:
+    low, high = offender.valid or (None, None)
+    return (
+        not math.isfinite(float(value))
+        or (low is not None and float(value) < float(low))
+        or (high is not None and float(value) > float(high))
+    )
+
+
+def _plot(offender: Offender, histogram: Histogram) -> Markup:
+    bad = list(zip(histogram.bad_values, histogram.bad_counts, strict=True))[:_BAD_BARS]
+    bad.sort(key=lambda pair: (math.isnan(float(pair[0])), float(pair[0])))
+    rest = offender.bad_count - sum(count for _, count in bad)
+    tallest = max([1, rest, *histogram.counts, *histogram.bad_counts])
+
+    def bar(count: int, title: str | None = None) -> Markup:
+        # One bad value among millions must still be seen.
+        height = max(4, round(100 * count / tallest)) if count else 0
+        return tag("div.cg-bar", style=f"height:{height}%", title=title)
+
+    def outlier(label: str, count: int) -> Markup:
+        caption = tag("div.cg-axis", tag("span", label), tag("span", f"× {count}"))
+        return tag("div.cg-outlier", tag("div.cg-bars", bar(count)), caption)
+
+    low, high = histogram.span
+    below = [pair for pair in bad if float(pair[0]) < float(low)]
+    above = bad[len(below) :]
+    whole = offender.valid is not None and list(offender.valid) == [low, high]
+    good = tag(
+        "div.cg-allowed",
+        tag("div.cg-bars", (bar(n, wording.count(n, "value")) for n in histogram.counts)),
+        tag(
+            "div.cg-axis",
+            tag("span", wording.number(low)),
+            tag("span.cg-legend", "allowed" if whole else "good values"),
+            tag("span", wording.number(high)),
+        ),
+    )
+    return tag(
+        "div.cg-plot",
+        (outlier(wording.number(value), count) for value, count in below),
+        good if histogram.counts else None,
+        (outlier(wording.number(value), count) for value, count in above),
+        outlier("others", rest) if rest > 0 else None,
+        role="group",
+        aria_label="The values, plotted against the allowed range",
+    )

@@ -1,0 +1,147 @@
+"""What a worker asks of the kernel while it runs a job, and the kernel's replies."""
+
+from dataclasses import dataclass
+
+Operation = Literal["get", "set", "delete", "call", "invoke"]
+
+
+@dataclass
+class Bindings:
+    """Where a payload's values belong. Each field holds positions in `Payload.values`."""
+
+    variables: dict[str, int] = field(default_factory=dict)
+    # None deletes.
+    slots: dict[Path, int | None] = field(default_factory=dict)
+    settings: dict[str, int] = field(default_factory=dict)
+    deleted: list[str] = field(default_factory=list)
+
+    def slot_values(self, values: list[Any]) -> dict[Path, Any]:
+        return {path: MISSING if at is None else values[at] for path, at in self.slots.items()}
+
+    def setting_values(self, values: list[Any]) -> dict[str, Any]:
+        return {name: thaw(values[at]) for name, at in self.settings.items()}
+
+
+class Display(NamedTuple):
+    data: dict[str, Any]
+    metadata: dict[str, Any] | None
+    options: dict[str, Any]
+
+
+class Result(NamedTuple):
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+
+
+class ClearOutput(NamedTuple):
+    wait: bool
+
+
+class Page(NamedTuple):
+    data: Any
+
+
+class Traceback(NamedTuple):
+    error_name: str
+    text: str
+    lines: list[str]
+
+
+Output = Display | Result | ClearOutput | Page | Traceback
+
+
+@dataclass
+class Show(Request[None]):
+    output: Output
+
+
+@dataclass
+class CellStarted(Request[None]):
+    position: int  # in `Job.cells`
+
+
+class CellFinished(Request[None]):
+    """The last line has run, and the worker starts to pack the changes."""
+
+
+@dataclass
+class BytesMoved(Request[None]):
+    count: int
+
+
+@dataclass
+class ThreadFault(Request[None]):
+    report: Report
+
+
+@dataclass
+class Log(Request[None]):
+    level: int
+    text: str
+
+
+@dataclass
+class Prompt(Request[str]):
+    text: str
+    secret: bool
+
+
+@dataclass
+class RunMagic(Request[None]):
+    name: str
+    line: str
+
+
+@dataclass
+class NextChunk(Request[int | None]):
+    """The kernel writes more of a streamed object. After the last chunk it replies the digest."""
+
+    index: int
+
+
+class Fetched(NamedTuple):
+    payload: Payload
+    bindings: Bindings
+    differing: set[Path]
+
+
+@dataclass
+class FetchVariable(Request[Fetched]):
+    name: str
+
+
+class Synced(NamedTuple):
+    """The objects and the variables that must agree in both processes around a proxy's calls."""
+
+    indexes: list[int]
+    names: list[str]
+    random_streams: bool = False
+
+
+@dataclass
+class PrepareCall(Request[Synced]):
+    """Sends those of a call's arguments that keep their identity."""
+
+    target: int | None
+    arguments: Payload
+
+
+class ProxyReply(NamedTuple):
+    # The variables named in `rebound`, and then the results that keep their identity.
+    updates: Payload
+    rebound: list[str]
+    result: Payload
+    random: dict[str, Any]
+    synced: Synced
+
+
+@dataclass
+class ProxyCall(Request[ProxyReply]):
+    """Acts on an object that stayed in the kernel. With no target, it calls its first argument."""
+
+    target: int | None
+    operation: Operation
+    attribute: str
+    arguments: Payload
+    updates: Payload
+    random: dict[str, Any]

@@ -1,0 +1,138 @@
+"""What the kernel asks of the template and of a worker, and their replies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ipycudaguard.report import Report
+from ipycudaguard.state.graph.decode import Payload
+from ipycudaguard.state.modules.watcher import MISSING, Path
+from ipycudaguard.state.settings import thaw
+
+# A first run, or one of the replays.
+Mode = Literal["run", "plain", "trace", "cpu", "sanitizer"]
+# The label of a cell's exception in a payload. No variable can have this name.
+ERROR_LABEL = "the error"
+
+
+class ShellIdentity(NamedTuple):
+    """What libraries see of the kernel's shell at import, when they choose their kind of output."""
+
+    class_name: str
+    config_sections: list[str]
+    has_kernel: bool
+
+
+class Descriptors(NamedTuple):
+    """A worker's files. They follow `StartWorker` on the template's socket."""
+
+    channel: int
+    stdout: int
+    stderr: int
+    crash: int
+    # The bytes of tensors and arrays: those that leave the kernel, and those that enter it.
+    outbound: int
+    inbound: int
+
+
+@dataclass
+class StartWorker(Request[None]):
+    early: dict[str, Any]
+    modules: list[str]
+    environment: dict[str, str]
+    shell: ShellIdentity
+    # A command to start a fresh interpreter under, which may be empty. None means fork.
+    launcher: list[str] | None
+
+
+class Reap(Request[int | None]):
+    """The template kills its worker, and replies with the exit status if it has one."""
+
+
+class Hello(Request[int]):
+    """A new worker replies with its process id."""
+
+
+@dataclass
+class WarmUp(Request[None]):
+    modules: list[str]
+    cuda: bool
+
+
+@dataclass
+class CompareModules(Request[Differences]):
+    early: dict[str, Any]
+    digests: dict[str, int]
+    user_files: dict[str, str]
+
+
+class ShellOptions(NamedTuple):
+    traits: dict[str, Any]
+    xmode: str
+    future_flags: int
+    cell_numbers: dict[str, int]
+    formats: list[str]
+
+
+@dataclass
+class Cell:
+    """Python source, padded so that its line numbers are the editor's."""
+
+    source: str
+    filename: str
+    number: int
+    interactivity: str
+    awaits: bool
+    # In a replay of the history, a cell that raised before may raise again.
+    may_raise: bool = False
+
+
+@dataclass
+class Outcome:
+    """How a cell ended, and all that it changed."""
+
+    ending: Literal["ok", "error", "fault", "unloaded"]
+    report: Report | None = None
+    payload: Payload | None = None
+    bindings: Bindings = field(default_factory=Bindings)
+    early: dict[str, Any] = field(default_factory=dict)
+    imports: list[str] = field(default_factory=list)
+    # Positions in the parcel's values.
+    results: list[int] = field(default_factory=list)
+    error: int | None = None
+    traceback: list[str] = field(default_factory=list)
+    # Output that a plain cell shows after its traceback, such as figures.
+    epilogue: list[Output] = field(default_factory=list)
+    replaced: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # What could not come back, which matters only if the work is committed.
+    losses: list[str] = field(default_factory=list)
+    # Why the state could not be loaded, or the changes could not be packed.
+    problem: str | None = None
+    shortage: Shortage | None = None
+    # The features that the worker had to do without, each with the reason.
+    unavailable: dict[str, str] = field(default_factory=dict)
+    failed_launch: int | None = None
+    used_cuda: bool = False
+    reusable: bool = True
+
+
+@dataclass
+class Job(Request[Outcome]):
+    cells: list[Cell]
+    mode: Mode
+    checks: bool
+    shell: ShellOptions
+    log_level: int
+    payload: Payload = field(default_factory=Payload)
+    bindings: Bindings = field(default_factory=Bindings)
+    differing: set[Path] = field(default_factory=set)
+    stop_before: int | None = None
+    # Whether the cells start from an empty namespace, as the kernel's history did.
+    from_nothing: bool = False
+
+    @property
+    def commits(self) -> bool:
+        """The other replays only look, so nothing comes back from them."""
+        return self.mode in ("run", "plain") and not self.from_nothing

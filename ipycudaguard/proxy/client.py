@@ -1,0 +1,81 @@
+"""The worker's side of a proxy: it sends each use of one to the kernel."""
+
+from ipycudaguard.state.graph.transfer import Roots, pack, unpack
+
+
+class ProxyClient:
+    def __init__(
+        self, detector: ChangeDetector, link: KernelLink, outbound: BlobFile, inbound: BlobFile
+    ) -> None:
+        self.table, self.detector = detector.table, detector
+        self.link, self.outbound, self.inbound = link, outbound, inbound
+        self.table.makers[PROXY.name] = self._make_proxy
+        self._unpacking = False
+        # What the kernel's objects can reach too, so that it must agree around every call.
+        self._synced: set[int] = set()
+        self._synced_names: set[str] = set()
+        # Whether each target that has been called may draw random numbers.
+        self._uses_random: dict[int | None, bool] = {None: False}
+
+    def unpack(self, payload: Payload) -> tuple[list[Any], list[int]]:
+        """Unpack into the cell's table. A proxy that is used meanwhile raises an error."""
+        self._unpacking = True
+        try:
+            return unpack(self.table, payload, self.outbound, self._next_chunk)
+        finally:
+            self._unpacking = False
+            payload.records.clear()
+
+    def receive(self, payload: Payload) -> list[Any]:
+        values, touched = self.unpack(payload)
+        self.detector.mark(touched)
+        return values
+
+    def bind(self, variables: dict[str, Any]) -> None:
+        self.table.namespace.update(variables)
+        self.table.variables.update(variables)
+
+    def forward(
+        self, index: int | None, operation: Operation, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Do something to an object in the kernel, or with no index, call `args[0]` there."""
+        with self.link.turn():
+            if self._unpacking:  # a call would number new objects that the payload has numbered
+                raise KernelUnreachable("it needs an object that stays in the kernel")
+            start, call = self.inbound.end, CallTable(self.table)
+            arguments = pack(call, [("", Inline((Inline(args), kwargs)))], self.inbound)
+            if call.shared or index not in self._uses_random:
+                shared = self._send([("", value) for value in call.shared], [])
+                self._sync(synced := self.link.call(PrepareCall(index, shared)))
+                self._uses_random[index] = synced.random_streams
+            draws = self._uses_random[index] and operation in ("invoke", "call")
+            random = settings.capture(settings.RANDOM) if draws else {}
+            rebound = self.table.rebound(self._synced_names, new=True)
+            changed = self.detector.changes(sorted(self._synced), with_bytes=True).updated
+            updates = self._send(rebound, changed)
+            reply = self.link.call(ProxyCall(index, operation, name, arguments, updates, random))
+            values = self.receive(reply.updates)
+            self.bind(dict(zip(reply.rebound, values, strict=False)))
+            call.shared += values[len(reply.rebound) :]
+            ((raised, result),), _ = unpack(call, reply.result, self.outbound)
+            settings.apply(settings.RANDOM, reply.random)
+            self._sync(reply.synced)
+            self.inbound.end = start
+        if raised:
+            raise result
+        return result
+
+    def _next_chunk(self, index: int) -> int | None:
+        return self.link.call(NextChunk(index))
+
+    def _send(self, roots: Roots, updated: list[int]) -> Payload:
+        payload = pack(self.table, roots, self.inbound, updated)
+        self.detector.mark(payload.records)
+        return payload
+
+    def _sync(self, synced: Synced) -> None:
+        self._synced.update(synced.indexes)
+        self._synced_names.update(synced.names)
+
+    def _make_proxy(self, index: int, name: str, path: list[str], methods: list[str]) -> Proxy:
+        return proxy_class(name, tuple(methods))(self.forward, index, path)

@@ -1,0 +1,96 @@
+"""The object tables of the kernel, of the worker, and of one call through a proxy."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections import UserDict, deque
+from typing import Any
+
+from ipycudaguard.state.graph.changes import Replica
+from ipycudaguard.state.graph.encode import Encoder
+from ipycudaguard.state.graph.kinds import Description, Kind, is_a
+from ipycudaguard.state.graph.reducers.registry import qualified
+
+PROXY = Kind("proxy", object, by_reference=True)
+SHARED = Kind("shared", object, by_reference=True)
+
+_BULK = {
+    "torch.Tensor",
+    "torch.storage.UntypedStorage",
+    "torch.nn.modules.module.Module",
+    "numpy.ndarray",
+    "pandas.core.generic.NDFrame",
+}
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque, bytearray, UserDict)
+
+
+def is_bulk(value: object) -> bool:
+    """Whether this is, or holds, memory that is too costly to compare at every call."""
+    return not _BULK.isdisjoint(map(qualified, type(value).__mro__))
+
+
+class KernelTable(ObjectTable):
+    """The notebook's own objects. The worker gets a proxy for each that cannot move."""
+
+    stays = True
+
+    def stand_in(self, value: object, unmovable: Unmovable) -> Description:
+        cls = type(value)
+        methods = (name for name in SPECIAL_METHODS if any(name in vars(c) for c in cls.__mro__))
+        named = next(filter(None, map(self.resolver.name, cls.__mro__)))
+        index = self.indexes.get(id(value), -1)
+        return Description(PROXY, (index, cls.__name__, Inline(named), Inline(methods)))
+
+    def substitute(self, index: int) -> object:
+        self.note_at(index, "not-rebuilt", reason=self.failures[index])
+        return super().substitute(index)
+
+
+class WorkerTable(ObjectTable):
+    """The worker's copies. One that fails to build becomes a proxy for its original."""
+
+    frees_records = True
+
+    def substitute(self, index: int) -> object:
+        self.note_at(index, "not-copied", reason=self.failures[index])
+        return self.makers[PROXY.name](index, "Proxy", [], SPECIAL_METHODS)
+
+
+class CallTable(ObjectTable):
+    """One side's table for the arguments and the result of one call.
+
+    Data crosses as a copy that lasts for the call, so that logging a weight does not commit it and
+    a long loop holds no batches. What must keep its identity is listed in `shared`, and goes
+    through the cell's own table.
+    """
+
+    def __init__(self, cell: ObjectTable) -> None:
+        super().__init__(cell.resolver)
+        self.cell, self.stays, self.reducers = cell, cell.stays, cell.reducers
+        self.shared: list[Any] = []
+        # The id of an attribute's value, which the cell may go on to mutate.
+        self.pinned = 0
+        self.makers[SHARED.name] = self.shared.__getitem__
+
+    def divert(self, value: object, can_move: Callable[[object], bool]) -> Description | None:
+        if not self._has_identity(value, can_move):
+            return None
+        self.shared.append(value)
+        return Description(SHARED, (len(self.shared) - 1,))
+
+    def _has_identity(self, value: object, can_move: Callable[[object], bool]) -> bool:
+        if id(value) in self.copied:
+            return False
+        known = id(value) in self.cell.indexes
+        if id(value) == self.pinned or (
+            known and (self.stays or id(value) not in self.cell.copied)
+        ):
+            return True
+        if is_a(value, _CONTAINERS) or is_bulk(value):
+            return False
+        if not known and self.resolver.name(value):
+            return False
+        if known or callable(value) or is_a(value, (types.ModuleType, *weakref.ProxyTypes)):
+            return True
+        return not can_move(value)

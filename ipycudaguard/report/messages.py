@@ -1,0 +1,43 @@
+"""Notes and hints as data: a code and its fields. Their wording is in `messages.toml`."""
+
+import functools
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from ipycudaguard.report.model import Hint
+
+REPLAY_TRACE, REPLAY_CPU = "%cudaguard replay --trace", "%cudaguard replay --cpu"
+REPLAY_SANITIZER = "%cudaguard replay --sanitizer"
+
+
+class Note(str):
+    """A sentence for the user. Code that must tell notes apart looks at `code`, not the text."""
+
+    code: str
+    fields: dict[str, Any]
+
+
+@functools.cache
+def catalogue() -> dict[str, dict[str, str]]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+
+
+def _worded(section: str, code: str, fields: dict[str, Any]) -> Note:
+    made = Note(catalogue()[section][code].format(**catalogue()["phrases"], **fields))
+    made.code, made.fields = code, fields
+    return made
+
+
+def note(code: str, /, **fields: Any) -> Note:
+    return _worded("notes", code, fields)
+
+
+def hint(code: str, fix: str | None = None, /, **fields: Any) -> Hint:
+    """`code` is the hint's name, followed by `/variant` where it has several wordings."""
+    return Hint(code.partition("/")[0], _worded("hints", code, fields), fix)
+
+
+def code_of(text: str) -> str | None:
+    """None for a note that was read from JSON, which keeps only the text."""
+    return text.code if isinstance(text, Note) else None

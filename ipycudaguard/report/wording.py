@@ -1,0 +1,229 @@
+"""The phrases that every view of a report shares. In prose, `backticks` mark code."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from IPython.core.getipython import get_ipython
+
+from ipycudaguard.report import (
+    Example,
+    Frame,
+    Number,
+    Offender,
+    Operand,
+    Report,
+    SourceLine,
+    Step,
+    Window,
+)
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CODE = re.compile("`([^`\n]+)`")
+
+_REPLAYS = {
+    "plain": "Replay",
+    "trace": "Replay with a trace",
+    "cpu": "Replay on the CPU",
+    "sanitizer": "Replay under a sanitizer",
+    "history": "Replay of the kernel's history",
+}
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal, reorder text or break UTF-8."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def split_code(prose: str) -> Iterator[tuple[str, bool]]:
+    """The pieces of `prose`, each with whether it is code."""
+    return zip(_CODE.split(prose), itertools.cycle([False, True]))
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount} {noun}{'' if amount == 1 else 's'}"
+
+
+def names(variables: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in variables)
+
+
+def number(value: Number) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    short = f"{value:.5g}"
+    # 1.0000001 is out of [0, 1], and must not be shown as the bound itself.
+    rounds_to_bound = abs(float(short)) == 1 and abs(value) != 1
+    return repr(value) if rounds_to_bound else short
+
+
+def interval(ends: Sequence[Number | None] | None) -> str:
+    match ends:
+        case [None, None]:
+            return "any number"
+        case [low, None] if low is not None:
+            return f"{number(low)} or more"
+        case [None, high] if high is not None:
+            return f"{number(high)} or less"
+        case [low, high] if low is not None and high is not None:
+            if low == high:
+                return number(low)
+            return "nothing" if float(low) > float(high) else f"{number(low)} … {number(high)}"
+    return ""
+
+
+def verdict(report: Report) -> str | None:
+    return f"{_REPLAYS[report.replay.mode]}: {report.replay.verdict}" if report.replay else None
+
+
+def context(report: Report) -> str:
+    """Where and when: the line, the loop variables, the op."""
+    loop = ", ".join(f"`{name} = {value}`" for name, value in report.loop.items())
+    line = f"Line {report.line}" if report.line is not None else ""
+    op = f"`{report.op}`" if report.op else ""
+    unnamed = report.module and f"`{report.module}`" not in report.headline
+    checked = report.kind in ("index", "value", "count") and not report.asserts
+    parts = [
+        ", ".join(filter(None, [line, loop and f"with {loop}"])),
+        f"in `{report.module}`" if unnamed else "",
+        " ".join(filter(None, [op, report.device and f"on {report.device}"])),
+        "" if report.signal and report.signal in report.headline else report.signal,
+        "stopped before the launch" if checked else "",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def source_lines(report: Report) -> list[SourceLine]:
+    """The cell's lines. A crash knows its line but no span, so the whole line is marked."""
+    if any(line.span for line in report.source):
+        return report.source
+    return [
+        SourceLine(
+            line.number, line.text, [len(line.text) - len(line.text.lstrip()), len(line.text)]
+        )
+        if line.number == report.line
+        else line
+        for line in report.source
+    ]
+
+
+def message(report: Report) -> str | None:
+    """The error's own text, unless the headline has already quoted it."""
+    return None if report.message and report.message in report.headline else report.message
+
+
+def step_facts(step: Step) -> str:
+    op = f"`{step.op}`" if step.op and f"`{step.op}`" not in step.text else ""
+    seen = f"seen `{interval(step.seen)}`" if step.seen else ""
+    return " · ".join(filter(None, [op, seen]))
+
+
+def outcome(report: Report) -> str:
+    """What became of the variables and of the GPU."""
+    rolled_back = report.state == "rolled_back"
+    if report.replay and report.replay.mode == "history":
+        variables = "The replay changed none of your variables"
+    elif rolled_back:
+        variables = "Your variables are as they were before the "
+        variables += "replay" if report.replay else "cell"
+    else:
+        variables = "Your variables hold what the cell did before it stopped"
+    gpu = {
+        "usable": ", and the GPU is usable.",
+        "lost": ". This kernel cannot use the GPU, or the values on it, until it restarts.",
+        "unused": ".",
+    }[report.gpu]
+    return variables + gpu + (" Files that the cell wrote stay written." if rolled_back else "")
+
+
+def offender_facts(offender: Offender) -> dict[str, str]:
+    size = math.prod(offender.shape)
+    facts = {
+        "tensor": offender.name or "(unnamed)",
+        "shape": str(offender.shape),
+        "dtype": offender.dtype,
+        "device": offender.device,
+        "allowed": interval(offender.valid),
+        "seen": interval(offender.seen),
+        "bad": f"{offender.bad_count} of {size}" if offender.bad_count else "",
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def operand_table(operands: Sequence[Operand]) -> list[list[str]]:
+    """A header and one row for each operand, without the columns that none of them fills."""
+    rows = [["name", "type", "shape", "dtype", "device", "seen", "value"]]
+    typed = any(operand.type != "Tensor" for operand in operands)
+    rows += [
+        [
+            operand.name,
+            operand.type if typed else "",
+            "" if operand.shape is None else str(operand.shape),
+            operand.dtype or "",
+            operand.device or "",
+            interval(operand.seen),
+            operand.summary or "",
+        ]
+        for operand in operands
+    ]
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def operands_title(operands: Sequence[Operand]) -> str:
+    return "Tensors" if all(operand.shape is not None for operand in operands) else "Operands"
+
+
+def example_caption(offender: Offender, index: int) -> str:
+    example = offender.examples[index]
+    place = f", at `{example.position}`" if example.position else ""
+    return f"bad value {index + 1} of {offender.bad_count}: `{number(example.value)}`{place}"
+
+
+def positions(offender: Offender, limit: int | None = None) -> str:
+    shown = offender.examples[:limit]
+    listed = ", ".join(f"`{number(example.value)}` at `{example.position}`" for example in shown)
+    rest = offender.bad_count - len(shown)
+    return f"{listed}, and {rest} more" if rest > 0 else listed
+
+
+def window_axes(window: Window) -> tuple[str, list[str], list[str]]:
+    """The slice that a window lies in (above rank 2), its row labels and its column labels."""
+    *outer, top, left = [0, 0, *window.origin][-max(2, len(window.origin)) :]
+    rank = len(window.origin)
+    rows = [str(top + i) if rank > 1 else "" for i in range(len(window.values))]
+    columns = [str(left + i) if rank else "" for i in range(len(window.values[0]))]
+    return f"[{', '.join(map(str, outer))}, :, :]" if outer else "", rows, columns
+
+
+def place_in_window(example: Example, window: Window) -> tuple[int, int]:
+    offsets = [at - start for at, start in zip(example.position, window.origin, strict=True)]
+    row, column = [0, 0, *offsets][-2:]
+    return row, column
+
+
+def frame_place(frame: Frame) -> str:
+    shell = get_ipython()
+    cell = shell.compile.format_code_name(frame.file) if shell else None
+    file = " ".join(cell) if cell else re.sub(r".*[/\\](?:site|dist)-packages[/\\]", "", frame.file)
+    function = "" if frame.function == "<module>" else f", in {frame.function}"
+    return f"{file}, line {frame.line}{function}"
+
+
+def frame_runs(stack: Sequence[Frame]) -> Iterator[tuple[bool, list[Frame]]]:
+    """Runs of the user's frames, and of library frames, which fold."""
+    for user, run in itertools.groupby(stack, lambda frame: frame.user):
+        yield user, list(run)
+
+
+def fold_label(frames: Sequence[Frame]) -> str:
+    found = (re.search(r"(?:site|dist)-packages[/\\](\w+)", frame.file) for frame in frames)
+    packages = ", ".join(dict.fromkeys(match[1] for match in found if match))
+    return count(len(frames), "library frame") + (f" in {packages}" if packages else "")
+
+
+def log_title(report: Report) -> str:
+    return "Device log" if report.kind == "device" or report.asserts else "Log"

@@ -1,0 +1,131 @@
+"""The check of one launch: whether it can be made now, and what it finds."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+
+from ipycudaguard.rules.cache import Cache
+from ipycudaguard.rules.counters import counters
+from ipycudaguard.rules.ops import RULES
+from ipycudaguard.rules.reading import first_broken
+from ipycudaguard.rules.requirement import Requirement
+from ipycudaguard.rules.rule import Arguments, Errors, Rule
+
+COMPOSITE = "CompositeImplicitAutograd"
+# A composite is entered before these keys unwrap a tensor, and so before it has values to read.
+_WRAPPERS = (
+    DispatchKey.Python,
+    DispatchKey.Functionalize,
+    DispatchKey.FuncTorchBatched,
+    DispatchKey.FuncTorchGradWrapper,
+)
+
+
+@dataclass
+class Fault:
+    """A launch that was stopped. `raises` is what handlers around the op expect."""
+
+    op: str
+    arguments: Arguments
+    requirement: Requirement
+    raises: Errors
+
+
+@dataclass(frozen=True)
+class Target:
+    """One kernel that has a rule: an op's overload, at one dispatch key."""
+
+    name: str
+    key: str
+    rule: Rule
+    op: Any
+
+    @property
+    def on_request(self) -> bool:
+        """Whether protection leaves this kernel alone."""
+        return self.rule.on_request or self.key.endswith("CPU")
+
+
+@functools.cache
+def targets(rules: tuple[Rule, ...] = RULES) -> list[Target]:
+    """Each kernel to wrap. An op or a kernel that this build of PyTorch lacks is left out."""
+    found = []
+    for rule in rules:
+        for name in rule.ops.split():
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+            for key in rule.keys if op is not None else ():
+                served = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+                if key == COMPOSITE or served(f"aten::{name}", key):
+                    found.append(Target(name, key, rule, op))
+    return found
+
+
+def applies(target: Target, args: tuple[Any, ...], requested: bool) -> bool:
+    """Whether this launch is one to check. If not, the ops that it calls keep their checks."""
+    if target.key != COMPOSITE:
+        return requested or not target.on_request
+    keys = torch._C._dispatch_keys(args[0])
+    if any(map(keys.has, _WRAPPERS)):
+        return False
+    with torch._C.DisableTorchFunction():
+        return bool(args[0].is_cuda or (requested and args[0].is_cpu))
+
+
+def check(
+    target: Target, args: tuple[Any, ...], kwargs: Arguments, requested: bool, cache: Cache | None
+) -> Fault | None:
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+    ):
+        cuda = args[0].is_cuda if target.key == COMPOSITE else target.key.endswith("CUDA")
+        if reason := _reason_to_step_aside(target.rule, cuda):
+            counters.stepped_aside[reason] += 1
+            return None
+        names, defaults = _signature(target.op)
+        arguments = defaults | dict(zip(names, args, strict=False)) | kwargs
+        try:
+            requirement = first_broken(
+                target.rule.requirements(arguments, cuda), cache if cuda else None
+            )
+        except torch.OutOfMemoryError:
+            counters.stepped_aside["the GPU had no memory to spare"] += 1
+            return None
+    counters.checked += 1
+    if requirement is None:
+        return None
+    counters.stopped += 1
+    raises = target.rule.raises
+    if cuda:
+        # CUDA itself raises no IndexError. One that nobody asked for would quietly end a `for`
+        # loop over a dataset, or be taken by a handler that was meant for something else.
+        others = [kind for kind in raises if kind is not RuntimeError and requested]
+        raises = (*others, torch.AcceleratorError)
+    return Fault(target.name.partition(".")[0], arguments, requirement, raises)
+
+
+def _reason_to_step_aside(rule: Rule, cuda: bool) -> str | None:
+    if counters.is_switched_off(rule.ops):
+        return "a rule is switched off"
+    if not cuda:
+        return None
+    if torch.cuda.is_current_stream_capturing():  # reading a value would end the capture
+        return "a CUDA graph was being captured"
+    if torch.compiler.is_compiling():  # the compiler tries kernels on made-up values
+        return "`torch.compile` was tracing"
+    if torch.cuda.get_sync_debug_mode():  # it would warn of our wait, or raise
+        return "`set_sync_debug_mode` was on"
+    return None
+
+
+@functools.cache
+def _signature(op: Any) -> tuple[list[str], Arguments]:
+    schema = op._schema.arguments
+    return [a.name for a in schema], {a.name: a.default_value for a in schema}

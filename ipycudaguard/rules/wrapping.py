@@ -1,0 +1,151 @@
+"""Keeps a check in front of each kernel that has a rule, for as long as anyone wants checks."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ipycudaguard.compat.override import Interceptor, Override
+from ipycudaguard.rules.cache import cache
+from ipycudaguard.rules.counters import counters
+from ipycudaguard.rules.launch import Fault, Target, applies, check, targets
+from ipycudaguard.rules.rule import Arguments
+
+# Every other overload of `set_` calls this one.
+_SET = ("set_.source_Storage_storage_offset", "CUDA")
+
+
+@dataclass(frozen=True, eq=False)
+class Checks:
+    """One party's wish for checks. A fault raises what `explain` makes of it.
+
+    Protection is the wish that nobody `requested`. It leaves the CPU's kernels alone.
+    """
+
+    explain: Callable[[Fault], BaseException]
+    requested: bool = True
+    remembers: bool = True
+
+
+class _Thread(threading.local):
+    covered = False  # by an outer op's check, or by `unchecked`
+
+
+_thread = _Thread()
+_lock = threading.RLock()
+_requests: list[Checks] = []
+_pauses: list[object] = []
+_overrides: dict[tuple[str, str], Override] = {}
+# All the wishes as one. A launch reads it once, since another thread may replace it meanwhile.
+_active: Checks | None = None
+
+
+@contextmanager
+def wrapped(checks: Checks) -> Iterator[None]:
+    """Check launches in every thread. The innermost request explains the faults."""
+    with _listed(_requests, checks):
+        yield
+
+
+@contextmanager
+def unprotected() -> Iterator[None]:
+    """Let the device assert, unless checks are requested."""
+    with _listed(_pauses, object()):
+        yield
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """For our own tensor code, which neither checks nor the user's modes and subclasses see."""
+    before, _thread.covered = _thread.covered, True
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+            yield
+    finally:
+        _thread.covered = before
+
+
+@contextmanager
+def _listed(items: list[Any], item: object) -> Iterator[None]:
+    try:
+        with _lock:
+            items.append(item)
+            _update()
+        yield
+    finally:
+        with _lock:
+            items.remove(item)
+            _update()
+
+
+def _update() -> None:
+    """Bring the dispatcher's table into line with the wishes."""
+    global _active
+    requests = [request for request in _requests if request.requested] or (
+        [] if _pauses else _requests
+    )
+    wanted: dict[tuple[str, str], Interceptor] = {}
+    if requests:
+        last = requests[-1]
+        _active = Checks(
+            last.explain, last.requested, all(request.remembers for request in requests)
+        )
+        for target in targets():
+            if last.requested or not target.on_request:
+                wanted[target.name, target.key] = functools.partial(_check_and_launch, target)
+        if _active.remembers and torch.backends.cuda.is_built():
+            wanted[_SET] = _note_and_set
+    else:
+        _active = None
+    cache.clear()
+    for kernel in _overrides.keys() - wanted.keys():
+        if _overrides[kernel].remove():
+            del _overrides[kernel]
+    for kernel in wanted.keys() - _overrides.keys():
+        _overrides[kernel] = Override(*kernel, wanted[kernel])
+
+
+def _check_and_launch(
+    target: Target, launch: Callable[[], Any], args: tuple[Any, ...], kwargs: Arguments
+) -> Any:
+    active = _active
+    if _thread.covered or active is None or not applies(target, args, active.requested):
+        return launch()
+    fault, start = None, time.perf_counter()
+    try:
+        _thread.covered = True
+        try:
+            fault = check(
+                target, args, kwargs, active.requested, cache if active.remembers else None
+            )
+        except Exception as error:
+            failure = [error]
+        else:
+            failure = []
+        counters.seconds += time.perf_counter() - start
+        if fault is not None:
+            raise active.explain(fault)
+        # Shapes that make no sense, or a dead context, fail a check too. The launch then raises
+        # PyTorch's own error, which says it better. Only if it passes was the failure ours.
+        try:
+            result = launch()
+            for cause in failure:
+                counters.add_error(target.rule.ops, target.name.partition(".")[0], cause)
+        finally:
+            failure.clear()  # its traceback holds this frame, and with that the tensors
+        return result
+    finally:
+        _thread.covered = False
+
+
+def _note_and_set(launch: Callable[[], Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    with torch._C.DisableTorchFunction():
+        cache.note_set(*args[:2])
+    return launch()

@@ -1,0 +1,90 @@
+"""Whether a cell's state fits the card and the host twice, found out before anything runs."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from ipycudaguard.session.health import has_context
+from ipycudaguard.session.kernel_table import Originals
+from ipycudaguard.session.options import GuardRefused
+
+# The least that a CUDA context takes. A larger one is found out when the worker loads.
+_CONTEXT = 256 << 20
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def size(count: float) -> str:
+    power = min((len(str(int(count))) - 1) // 3, 4)
+    count, unit = count / 1000**power, ("B", "kB", "MB", "GB", "TB")[power]
+    return f"{count:.{int(power > 0 and count < 100)}f} {unit}"
+
+
+def largest(sizes: Counter[str], most: int = 4) -> str:
+    listed = [f"`{name}` {size(count)}" for name, count in sizes.most_common(most)]
+    return ", ".join(listed + [f"and {len(sizes) - most} more"] * (len(sizes) > most))
+
+
+def check(table: ObjectTable, lend: bool, worker_has_context: bool) -> None:
+    by_device: dict[str, list[int]] = defaultdict(list)
+    for index in table.owners:
+        by_device[table.memory(index).device].append(index)
+    torch = sys.modules.get("torch")
+    if torch and has_context():
+        torch.cuda.empty_cache()  # the worker cannot use what the kernel's allocator has cached
+    for device, indexes in by_device.items():
+        if torch and device.startswith("cuda") and not lend:
+            need = sum(table.memory(index).size for index in indexes)
+            context = 0 if worker_has_context else _CONTEXT
+            if need + context > (free := torch.cuda.mem_get_info(device)[0]):
+                copy = f"{size(need)} on {device} ({largest(table.sizes(indexes))})"
+                copy += " and a CUDA context" if context else ""
+                raise GuardRefused(note("gpu-too-full", copy=copy, free=size(free)))
+    need = sum(table.memory(index).size for index in table.owners)
+    if need > 1 << 20 and need > (free := host_memory()):
+        parts = largest(table.sizes(table.owners))
+        raise GuardRefused(note("host-too-full", need=size(need), parts=parts, free=size(free)))
+
+
+def _memory_groups() -> Iterator[Path]:
+    """This process's memory cgroup and its ancestors, in either version of the interface."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers in ("", "memory"):
+                group = Path(name.lstrip("/"))
+                yield from (_CGROUP / controllers / part for part in (group, *group.parents))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = map(str.split, path.read_text().splitlines())
+    return {name: int(count) for name, count in rows}
+
+
+def group_free(group: Path) -> int | None:
+    """What a cgroup may still take, counting the file cache that it can drop."""
+    for limit, usage, cache in (
+        ("memory.max", "memory.current", "inactive_file"),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ):
+        with contextlib.suppress(OSError, ValueError):  # no such interface, or a limit of "max"
+            free = int((group / limit).read_text()) - int((group / usage).read_text())
+            return free + _counters(group / "memory.stat").get(cache, 0)
+    return None
+
+
+def host_memory() -> int:
+    amounts = [amount for group in _memory_groups() if (amount := group_free(group)) is not None]
+    return max(0, min([psutil.virtual_memory().available, *amounts]))
+
+
+def oom_kills() -> int:
+    """How many processes the system has killed for memory."""
+    with contextlib.suppress(OSError):
+        return _counters(Path("/proc/vmstat")).get("oom_kill", 0)
+    return 0

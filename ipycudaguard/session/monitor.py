@@ -1,0 +1,177 @@
+"""The kernel's duties while a worker runs: output, prompts, progress, time and interrupts."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import getpass
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from IPython.core import page
+
+from ipycudaguard.diagnose.device_log import DeviceLog
+from ipycudaguard.process.channel import Remote
+from ipycudaguard.report import Report
+from ipycudaguard.session.capacity import size
+
+
+class Stop(BaseException):
+    """The worker must be killed, for the reason given."""
+
+
+class Progress:
+    """One line on stderr, which appears when a step has taken longer than its `delay`."""
+
+    def __init__(self) -> None:
+        self._text, self._total, self._done = "", 0, 0
+        self._since = self._drawn = time.monotonic()
+        self._delay, self._width = 0.0, 0
+
+    def step(self, text: str, total: int = 0, delay: float = 2.0) -> None:
+        if delay != self._delay:
+            self.clear()
+        if not self._text:
+            self._since = time.monotonic()
+        self._text, self._total, self._done, self._delay = text, total, 0, delay
+
+    def advance(self, count: int = 0) -> None:
+        self._done += count
+        now = time.monotonic()
+        if self._text and now - self._since > self._delay and now - self._drawn > 0.25:
+            amount = f", {size(self._done)}" if self._done else ""
+            amount += f" of {size(self._total)}" if self._done and self._total else ""
+            self._draw(f"{self._text}{amount} ({now - self._since:.0f} s)")
+
+    def clear(self) -> None:
+        # JupyterLab would show an erased line as an empty red band.
+        if self._width:
+            self._draw(f"{self._text}: done after {time.monotonic() - self._since:.0f} s", "\n")
+        self._text, self._width = "", 0
+
+    def _draw(self, text: str, end: str = "") -> None:
+        self._drawn, self._width = time.monotonic(), max(self._width, len(text))
+        sys.stderr.write(f"\r[cudaguard] {text:<{self._width}}{end}")
+        sys.stderr.flush()
+
+
+def show(shell: Any, output: Output) -> None:
+    """Show what the worker's shell has emitted."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    match output:
+        case Display(data, metadata, options):
+            shell.display_pub.publish(data=data, metadata=metadata, **options)
+        case ClearOutput(wait):
+            shell.display_pub.clear_output(wait=wait)
+        case Result(data, metadata):
+            hook = shell.displayhook
+            hook.start_displayhook()
+            hook.write_output_prompt()
+            if data:
+                hook.write_format_data(data, metadata)
+                hook.log_output(data)
+            hook.finish_displayhook()
+        case Traceback(name, text, lines):
+            ipython.show_traceback(shell, type(name, (Exception,), {})(text), lines)
+        case Page(data):
+            page.page(data)
+
+
+class Monitor:
+    def __init__(self, shell: Any, plan: Plan, on_thread_fault: Callable[[Report], object]) -> None:
+        self.shell, self.plan, self._on_thread_fault = shell, plan, on_thread_fault
+        self.interrupts, self.log, self.progress = Interrupts(), DeviceLog(), Progress()
+        # Which of the plan's cells is running, and when their code began and ended.
+        self.position = 0
+        self.began: float | None = None
+        self.ended: float | None = None
+        self._shows_output = False
+        self._stream = "stdout"
+
+    def routes(self) -> list[Route]:
+        return [
+            CellStarted.handled_by(self._cell_started),
+            CellFinished.handled_by(self._cell_finished),
+            BytesMoved.handled_by(lambda moved: self.progress.advance(moved.count)),
+            Log.handled_by(lambda record: log.log(record.level, "worker: %s", record.text)),
+            Show.handled_by(self._show),
+            ThreadFault.handled_by(self._thread_fault),
+            Prompt.handled_by(self._prompt),
+            RunMagic.handled_by(self._run_magic),
+        ]
+
+    def on_output(self, stream: str, text: str) -> None:
+        # Until the cell begins, the worker only repeats imports that the user has seen.
+        live = self.log.feed(text, stream)
+        if live and self._shows_output:
+            if stream != self._stream:
+                getattr(sys, self._stream).flush()
+                self._stream = stream
+            getattr(sys, stream).write(live)
+
+    def on_tick(self, worker: Worker) -> None:
+        interrupts, timeout = self.interrupts, self.plan.options.timeout
+        self.progress.advance()
+        if interrupts.count and self.began is None:
+            raise KeyboardInterrupt
+        if interrupts.count > 1:
+            raise Stop("The cell was interrupted twice, and its worker was killed")
+        if interrupts.count > interrupts.handled and self.ended is None:
+            interrupts.handled = interrupts.count
+            worker.interrupt()
+            self.progress.step("waiting for the cell to stop; interrupt again to roll it back")
+        running = self.began is not None and self.ended is None
+        if running and timeout and time.monotonic() - (self.began or 0) > timeout:
+            raise Stop(f"The cell ran for more than {timeout:g} s, and its worker was killed")
+
+    def close(self) -> None:
+        self.progress.clear()
+        if (rest := self.log.close()) and self._shows_output:
+            getattr(sys, self._stream).write(rest)
+
+    def _cell_started(self, request: CellStarted) -> None:
+        if self.began is None:
+            self.progress.clear()
+            self.log, self.began = DeviceLog(), time.monotonic()
+        self.position, self._shows_output = request.position, self.plan.shows_output
+        if self.plan.announce:
+            self.plan.announce(request.position)
+
+    def _cell_finished(self, request: CellFinished) -> None:
+        self.ended = time.monotonic()
+        self.progress.clear()
+        self.progress.step("collecting the cell's changes")
+
+    def _show(self, request: Show) -> None:
+        try:
+            if self._shows_output:
+                show(self.shell, request.output)
+        except Exception as error:  # A plain cell's `display` would have raised it too.
+            raise RemoteError(error) from None
+
+    def _thread_fault(self, request: ThreadFault) -> None:
+        if self._shows_output:
+            self._on_thread_fault(request.report)
+
+    def _prompt(self, request: Prompt) -> str:
+        with self._raising_in_the_cell():
+            return getpass.getpass(request.text) if request.secret else builtins.input(request.text)
+
+    def _run_magic(self, request: RunMagic) -> None:
+        with self._raising_in_the_cell():
+            if (result := self.shell.run_line_magic(request.name, request.line)) is not None:
+                self.shell.displayhook(result)
+
+    @contextlib.contextmanager
+    def _raising_in_the_cell(self) -> Iterator[None]:
+        try:
+            with self.interrupts.raising():
+                yield
+        except (Exception, KeyboardInterrupt) as error:
+            raise RemoteError(error) from None

@@ -1,0 +1,201 @@
+"""Runs a plan in a worker, from the snapshot to the worker's outcome. It commits nothing."""
+
+from ipycudaguard.report import wording
+import contextlib
+
+from ipycudaguard.diagnose import crash
+from ipycudaguard.protocol.to_worker import Job
+from ipycudaguard.state.reach import mentions
+
+
+class WorkerRun:
+    def __init__(self, pool: Pool, monitor: Monitor, transaction: Transaction) -> None:
+        self.pool, self.monitor, self.transaction = pool, monitor, transaction
+        self.shell, self.plan, self.costs = monitor.shell, monitor.plan, Costs()
+        self.notes: list[str] = []
+        # What became of the kernel's own objects, to be said however the run ends.
+        self.warnings: list[str] = []
+        # The random streams that the cell started from, and a digest of its variables.
+        self.random: dict[str, Any] = {}
+        self.state: int | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.transaction.outcome
+
+    def run(self, targets: set[patches.Target]) -> None:
+        """Raises GuardRefused or KeyboardInterrupt if the cell did not start."""
+        monitor, kills, reusable = self.monitor, capacity.oom_kills(), False
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.pool.watcher.release_user_modules)
+            worker = self._acquire(cleanup)
+            try:
+                monitor.progress.step("starting the worker", delay=15)
+                self.pool.watcher.update(self.pool.watcher.stale())
+                try:
+                    worker.await_ready()
+                except Disconnected:  # it, or the template, died while idle
+                    self.pool.retire()
+                    worker = self._acquire(cleanup)
+                    worker.await_ready()
+                self.notes += worker.comparison.upgrades()
+                self.costs.end_part("start")
+                self._run_job(worker, targets, cleanup)
+                reusable = self.outcome.reusable
+            except (GuardRefused, KeyboardInterrupt) as error:
+                # A worker that an interrupt finds still starting can go on starting.
+                reusable = isinstance(error, GuardRefused) or worker.process is None
+                raise
+            except (MemoryError, OSError) as error:
+                raise GuardRefused(note("move-failed", reason=repr(error))) from None
+            except Stop as stop:
+                self.outcome.report = crash.explain_timeout(str(stop), worker.stacks(), self._scope)
+            except Disconnected:
+                self.outcome.report = self._explain_death(worker, capacity.oom_kills() > kills)
+            finally:
+                # This comes before the clean-up, since a loan needs the worker's memory back.
+                if not reusable:
+                    self.pool.retire()
+                monitor.close()
+                if monitor.began:
+                    worker.cells += 1
+                    self.costs.end_part("send", monitor.began)
+                    self.costs.end_part("run", monitor.ended)
+        log.debug("The job ended as %r, after %s.", self.outcome.ending, self.costs.seconds)
+        if self.outcome.ending == "unloaded":
+            raise GuardRefused(self._why_unloaded())
+        if self.outcome.report:
+            self._complete(self.outcome.report, worker)
+
+    def replace_worker(self) -> None:
+        """Start the next worker now, so that it is ready when the user has mended the cell."""
+        if self.pool.worker is None and self.pool.template and not self.plan.tool:
+            with contextlib.suppress(Disconnected, OSError):
+                self.pool.acquire(self.plan.options).warm_up(health.has_context())
+
+    @property
+    def _scope(self) -> Scope:
+        return Scope(self.shell.user_ns, self.plan.cells[self.monitor.position].filename)
+
+    def _acquire(self, cleanup: ExitStack) -> PooledWorker:
+        worker = self.pool.acquire(self.plan.options, self.plan.tool)
+        cleanup.enter_context(worker.reporting_to(self.monitor))
+        cleanup.enter_context(worker.channel.serving(*self.monitor.routes()))
+        return worker
+
+    def _run_job(self, worker: PooledWorker, targets: set[Any], cleanup: ExitStack) -> None:
+        plan, transaction, progress = self.plan, self.transaction, self.monitor.progress
+        snapshot = BlobFile(os.dup(worker.outbound), on_progress=progress.advance)
+        cleanup.callback(snapshot.close)
+        cleanup.callback(snapshot.clear)
+        results = transaction.open_results(worker.inbound, progress.advance)
+        inputs = Inputs(transaction.table, worker.comparison)
+        proxies = ProxyServer(transaction.detector, snapshot, results, self.monitor.interrupts.raising)
+        cleanup.callback(self._collect_notes, inputs, proxies)
+        options, level = cells.shell_options(self.shell), log.getEffectiveLevel()
+        job = Job(plan.cells, plan.mode, plan.options.checks, options, level)
+        job.stop_before, job.from_nothing = plan.stop_before, plan.from_nothing
+        imports: set[str] = set()
+        if not plan.from_nothing:
+            code = cells.compiled(self.shell, plan.cells[0])
+            imports, job.payload, job.bindings = mentions(code).imports, inputs.payload, inputs.bindings
+            job.differing = self._snapshot(worker, inputs, code, targets, snapshot)
+            if plan.options.lend and plan.mode != "cpu":
+                loan = Loan(transaction.table, job.payload.blobs, snapshot)
+                proxies.lent = set(loan.blobs)
+                cleanup.callback(self._end_loan, loan)
+                loan.lend()
+            progress.step("loading the variables in the worker", self.costs.sent.total())
+        fetch = FetchVariable.handled_by(lambda asked: self._fetch(inputs, asked.name, snapshot))
+        routes = (fetch, NextChunk.handled_by(inputs.next_chunk), *proxies.routes())
+        with worker.channel.serving(*routes):
+            transaction.outcome = outcome = worker.channel.call(job)
+        worker.has_context |= outcome.used_cuda
+        worker.modules.update(outcome.imports)
+        outcome.imports += sorted(imports)
+        for feature, reason in outcome.unavailable.items():
+            probe.give_up(feature, reason)
+
+    def _snapshot(
+        self, worker: PooledWorker, inputs: Inputs, code: Any, targets: set[Any], file: BlobFile
+    ) -> set[Path]:
+        """Pack what the cell can reach. Returns the modules' slots that differ in the worker."""
+        plan, table, progress = self.plan, self.transaction.table, self.monitor.progress
+        if self.shell.ast_transformers:
+            self.notes.append(note("ast-transformers"))
+        table.resolver.differing, patched = worker.comparison.libraries()
+        self.random = settings.capture(settings.RANDOM) | plan.random
+        with self.monitor.interrupts.raising(), no_collection():
+            progress.step("finding what the cell uses")
+            inputs.gather(plan.cells[0], code, targets)
+            inputs.gather_settings(patched, self.random)
+            capacity.check(table, plan.options.lend or plan.mode == "cpu", worker.has_context)
+            self.costs.sent = table.sizes(table.owners)
+            progress.step("copying the variables", self.costs.sent.total())
+            # What is lent must wait in the snapshot, to be refilled from it.
+            inputs.write(file, streamed=not plan.options.lend)
+        self._remember(inputs.payload)
+        self.costs.variables, self.costs.objects = list(table.variables), len(inputs.payload.records)
+        log.debug("Sending %s, in %d objects.", self.costs.variables, self.costs.objects)
+        return table.resolver.differing
+
+    def _fetch(self, inputs: Inputs, name: str, snapshot: BlobFile) -> Fetched:
+        fetched = inputs.fetch(name, snapshot)
+        self._remember(fetched.payload)
+        return fetched
+
+    def _remember(self, sent: Payload) -> None:
+        if user_threads():  # One of them may change an object while the worker changes its copy.
+            self.transaction.detector.remember(sent.records)
+
+    def _end_loan(self, loan: Loan) -> None:
+        if not loan.refill():
+            self.pool.retire()  # its context takes memory too
+            if not loan.refill():
+                self.warnings.append(loan.rescue())
+                self.outcome.payload = None
+                self.outcome.problem = "the kernel's tensors could not return to the GPU"
+
+    def _collect_notes(self, inputs: Inputs, proxies: ProxyServer) -> None:
+        outcome, plan = self.outcome, self.plan
+        may_replay = outcome.ending != "ok" or plan.mode != "run"
+        if self.monitor.began and may_replay and not plan.from_nothing:
+            self.state = inputs.digest()
+        self.notes += self.transaction.table.take_notes() + outcome.notes
+        self.notes += proxies.stale(outcome.payload.updates if outcome.payload else ())
+        if outcome.report and (kept := proxies.not_rolled_back()):
+            outcome.report.notes.append(note("not-rolled-back", names=wording.names(kept)))
+
+    def _explain_death(self, worker: PooledWorker, out_of_memory: bool) -> Report:
+        monitor = self.monitor
+        worker.await_death()
+        dump, status = worker.crash_dump(), self.pool.retire()
+        if worker.process is None:
+            said = worker.template.log().strip()[-2000:]
+            self.pool.close()
+            raise GuardRefused(f"The cell did not run: no worker could be started.\n{said}".strip())
+        monitor.close()
+        report = crash.explain_death(status or 0, dump, monitor.log, self._scope, out_of_memory)
+        if status is None:
+            report.headline = "The worker died. Its template had died too, so the cause is unknown"
+        if monitor.began is None or monitor.ended is not None:
+            report.notes.append(note("died-packing" if monitor.began else "died-loading"))
+        return report
+
+    def _complete(self, report: Report, worker: PooledWorker) -> None:
+        if report.kind != "crash":
+            self.monitor.log.annotate(report)
+        used = worker.has_context or report.kind == "device" or health.has_context()
+        report.state, report.gpu = "rolled_back", "usable" if used else "unused"
+        if health.context_error():  # by a proxy's call, or under MPS
+            report.gpu = "lost"
+        if report.kind == "device" and "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+            report.notes.append(note("mps"))
+
+    def _why_unloaded(self) -> str:
+        if self.outcome.shortage == "exclusive":
+            return note("exclusive-mode")
+        if self.outcome.shortage == "memory":
+            copy = f"{capacity.size(self.costs.sent.total())} ({capacity.largest(self.costs.sent)})"
+            return note("worker-full-lent" if self.plan.options.lend else "worker-full", copy=copy)
+        return note("load-failed", reason=self.outcome.problem)

@@ -1,0 +1,227 @@
+"""The session: runs cells under the guard, and remembers what can still be done about a fault."""
+
+from __future__ import annotations
+
+from ipycudaguard.report import wording
+import atexit
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ipycudaguard.diagnose.exceptions import shown_as
+from ipycudaguard.report import GuardError, Report, latest
+from ipycudaguard.session import cells, health
+from ipycudaguard.session.history import Entry, Source
+from ipycudaguard.session.kernel_table import SET_ORDER
+from ipycudaguard.session.monitor import Interrupts, show
+from ipycudaguard.session.options import UNCHANGED, GuardRefused, Options
+from ipycudaguard.session.pool import Pool
+from ipycudaguard.session.run import Attempt, Costs, Plan
+from ipycudaguard.session.transaction import Work
+from ipycudaguard.state.modules import patches
+
+
+@dataclass(eq=False)
+class Failure:
+    """A failed cell, with what a faithful replay needs."""
+
+    source: Source
+    options: Options
+    entry: Entry | None
+    report: Report | None = None
+    random: dict[str, Any] = field(default_factory=dict)
+    state: int | None = None
+    kept: bool = False
+
+
+class Screen(Protocol):
+    def report(self, report: Report, failure: Failure | None) -> None: ...
+
+    def notice(self, text: str, offers: tuple[str, ...] = ()) -> None: ...
+
+
+class Session:
+    """Methods that end a cell return its exception, so that no traceback holds their locals."""
+
+    def __init__(self, shell: Any, history: list[Entry], screen: Screen) -> None:
+        self.shell, self.history, self.screen = shell, history, screen
+        self.pool = Pool(cells.shell_identity(shell))
+        self.entry: Entry | None = None
+        self.failure: Failure | None = None
+        self.costs: Costs | None = None
+        # The last failed cell's work, which `keep` can still commit.
+        self.held: tuple[Transaction, Failure] | None = None
+        self.why_no_work = "No guarded cell has left work to keep."
+        # The cell in which the kernel's own CUDA context was found dead.
+        self.death: Entry | None = None
+        self._watchers: list[tuple[Failure, Callable[[], None]]] = []
+        self._epilogue: list[Output] = []
+        self._assigned: set[patches.Target] = set()
+        self._read = 0
+        self._said: set[str] = set()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self.discard("The extension was unloaded.")
+        self.pool.close()
+
+    @property
+    def number(self) -> int:
+        return self.entry.number if self.entry else int(self.shell.execution_count)
+
+    def run(self, source: Source, options: Options) -> BaseException | None:
+        try:
+            health.require_context()
+            plan = Plan([cells.prepare(self.shell, source, self.number)], options)
+            with self.running(plan) as run:
+                failure = Failure(source, options, self.entry, None, run.random, run.state)
+                return self.conclude(run, failure)
+        except (GuardRefused, KeyboardInterrupt, SyntaxError) as error:
+            return self.refuse(error)
+
+    def refuse(self, error: BaseException) -> BaseException:
+        """The error of a cell that changed nothing, without the frames of our machinery."""
+        if self.entry:
+            self.entry.rolled_back = True
+        if isinstance(error, KeyboardInterrupt):
+            shown_as(error, [note("interrupted-early")])
+        error.__context__ = None
+        return error.with_traceback(None)
+
+    @contextlib.contextmanager
+    def running(self, plan: Plan) -> Iterator[WorkerRun]:
+        """Run a plan in a transaction. It rolls back unless the block commits it or holds it."""
+        for text in self.shell.history_manager.input_hist_parsed[self._read :]:
+            self._assigned |= patches.targets(text)
+            self._read += 1
+        monitor = Monitor(self.shell, plan, lambda report: self.fail(report, None))
+        transaction = Transaction(Resolver(self.pool.watcher, specials(self.shell)))
+        run = WorkerRun(self.pool, monitor, transaction)
+        with monitor.interrupts.held():
+            try:
+                with transaction:
+                    run.run(self._assigned)
+                    self._assigned |= patches.targets(plan.cells[-1].source)
+                    yield run
+            finally:
+                self.say(run.warnings)
+                run.costs.end_part("return")
+                self.costs = run.costs
+                run.replace_worker()
+
+    def conclude(self, run: WorkerRun, failure: Failure) -> BaseException | None:
+        """Commit the cell's work, or hold it and show the report."""
+        outcome, monitor = run.outcome, run.monitor
+        if outcome.report:
+            self.say(run.notes)
+            self._hold(run.transaction, failure)
+            if self.entry:
+                self.entry.rolled_back = True
+            return self.fail(outcome.report, failure)
+        printed = monitor.log.asserts
+        self.say(note("assert-printed", count=a.count, condition=a.condition) for a in printed)
+        if outcome.payload is None:
+            self.say(run.notes)
+            raise GuardRefused(note("pack-failed", reason=outcome.problem))
+        monitor.progress.step("bringing the changes back")
+        try:
+            committed = run.transaction.commit(monitor.interrupts)
+        except GuardRefused:
+            self.pool.retire()  # or its next cell would overwrite the held results
+            self._hold(run.transaction, failure)
+            raise
+        finally:
+            monitor.progress.clear()
+        run.costs.returned = committed.returned
+        for result in committed.results:
+            self.shell.displayhook.update_user_ns(result)
+            self.shell.displayhook.fill_exec_result(result)
+        self.say(run.notes + committed.notes)
+        self._epilogue = outcome.epilogue
+        if committed.error:
+            self.failure = failure
+            return committed.error
+        self.show_epilogue()
+        if monitor.interrupts.count > monitor.interrupts.handled:
+            # It came too late for this cell, but Run All must stop.
+            return shown_as(KeyboardInterrupt(), [note("interrupted-late")])
+        return None
+
+    def fail(self, report: Report, failure: Failure | None) -> GuardError:
+        if failure:
+            failure.report, self.failure = report, failure
+        report.source = [line for line in report.source if line.text != cells.HEADER]
+        latest.put(report)
+        self.screen.report(report, failure)
+        return shown_as(GuardError(report), [f"GuardError: {report.headline}"])
+
+    def say(self, notes: Iterable[str]) -> None:
+        """Print what was not exact. A remark on a variable's nature is made only once."""
+        for text in dict.fromkeys(notes):
+            if text not in self._said:
+                print(f"cudaguard: {text}", file=sys.stderr)
+            if code_of(text) == "set-order":
+                self._said.add(text)
+
+    def show_epilogue(self) -> None:
+        epilogue, self._epilogue = self._epilogue, []
+        for output in epilogue:
+            show(self.shell, output)
+
+    def keep(self, force: bool = False) -> str:
+        """Adopt the held transaction. Raises GuardRefused if there is none, or it no longer fits."""
+        if self.held is None:
+            raise GuardRefused(self.why_no_work)
+        health.require_context()
+        transaction, failure = self.held
+        if not force and (conflicts := transaction.conflicts()):
+            names = ", ".join(f"`{name}`" if name.isidentifier() else name for name in conflicts)
+            raise GuardRefused(
+                f"Nothing was kept: the failed cell changed {names}, and so has the kernel since. "
+                "`%cudaguard keep --force` overwrites the kernel's changes."
+            )
+        interrupts = Interrupts()
+        with interrupts.held():
+            notes = transaction.commit(interrupts).notes
+        self.say(notes)
+        names = wording.names(transaction.changed_variables()) or "no variable"
+        failure.kept = True
+        if failure.report:
+            failure.report.state = "kept"
+        if failure.entry:
+            failure.entry.rolled_back = False
+        self.discard("The work has been kept.")
+        return f"Kept the work that the cell did before it stopped. It changed {names}."
+
+    def discard(self, why: str) -> None:
+        if self.held:
+            self.held[0].close()
+        self.held, self.why_no_work = None, why
+        self.notify()
+
+    def after_cell(self) -> None:
+        self.show_epilogue()
+        if self.held and (name := self.held[0].abandoned()):
+            self.discard(f"`{name}` was deleted or replaced, so the failed cell's work was let go.")
+        self.notify()
+
+    def watch(self, failure: Failure, callback: Callable[[], None]) -> None:
+        self._watchers.append((failure, callback))
+
+    def notify(self) -> None:
+        for _, callback in self._watchers:
+            callback()
+        # The answers for an earlier failure never change again.
+        self._watchers = [watcher for watcher in self._watchers if watcher[0] is self.failure]
+
+    def _hold(self, transaction: Transaction, failure: Failure) -> None:
+        problem = transaction.outcome.problem
+        why = f"The work could not be packed ({problem})." if problem else None
+        self.discard(why or "The worker was lost, and the cell's work with it.")
+        if transaction.outcome.payload:
+            failure.kept = False
+            transaction.hold()
+            self.held = transaction, failure

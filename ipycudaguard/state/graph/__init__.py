@@ -1,0 +1,1 @@
+"""Copies object graphs between processes, and applies changes to the originals in place."""

@@ -1,0 +1,123 @@
+"""Finds which objects have changed since the other process last had their state."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ipycudaguard.diagnose.exceptions import summary
+from ipycudaguard.state.graph import memory
+from ipycudaguard.state.graph.decode import Decoder, Payload
+from ipycudaguard.state.graph.encode import Digester, Encoder, canonical
+from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, is_flat
+from ipycudaguard.state.graph.lost import LOST, Lost
+from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.state.graph.reducers import ANCHORED, SPECIAL, Reducer
+from ipycudaguard.state.graph.table import Table
+from ipycudaguard.state.modules.resolver import Resolver
+
+
+class Signature(NamedTuple):
+    # Digests of what makes the object, and of what fills it.
+    identity: int
+    content: int
+    # Whether it holds objects that are not in the table.
+    reaches_outside: bool
+
+
+class Changes(NamedTuple):
+    updated: list[int]
+    # Changed in a way that cannot be applied in place. Their holders get a new object.
+    replaced: list[int]
+
+
+class ChangeDetector:
+    def __init__(self, table: ObjectTable) -> None:
+        self.table = table
+        self.signatures: dict[int, Signature] = {}
+        self._as_sent: dict[int, Record] = {}
+
+    def mark(self, indexes: Iterable[int]) -> None:
+        """Take these objects' present state as the one that the other side has."""
+        probe = Digester(self.table)
+        for index in indexes:
+            copied = id(self.table.objects[index]) in self.table.copied
+            if copied and (signature := self._sign(probe, index, None)):
+                self.signatures[index] = signature
+
+    def changes(self, indexes: Iterable[int], with_bytes: bool = False) -> Changes:
+        """What differs from its mark. Device bytes cost a copy, so callers may leave bytes out."""
+        probe, found = Digester(self.table), Changes([], [])
+        candidates = [index for index in indexes if index in self.signatures]
+        updated: set[int] = set()
+        while True:
+            replaced = len(found.replaced)
+            for index in candidates:
+                before = self.signatures.get(index)
+                if before is None or (index in updated and not found.replaced):
+                    continue
+                now = self._sign(probe, index, before)
+                assert now
+                if now.identity != before.identity:
+                    self.table.evict(index)
+                    del self.signatures[index]
+                    updated.discard(index)
+                    found.replaced.append(index)
+                elif now != before or (with_bytes and self._bytes_differ(index)):
+                    updated.add(index)
+            if len(found.replaced) == replaced:  # else their holders have changed too
+                found.updated.extend(index for index in candidates if index in updated)
+                return found
+
+    def digest(self, value: object) -> int:
+        return Digester(self.table).digest((value,))
+
+    def peek(self, indexes: Iterable[int]) -> list[int]:
+        """Like `changes`, but it leaves the table and the marks as they are."""
+        marks = dict(self.signatures)
+        updated, replaced = self.changes(indexes, with_bytes=True)
+        for index in replaced:
+            self.table.put(index, self.table.objects[index])
+        self.signatures = marks
+        return updated + replaced
+
+    def invalidate(self, index: int) -> None:
+        """Make the object count as changed."""
+        self.signatures[index] = self.signatures[index]._replace(content=-1)
+
+    def remember(self, records: dict[int, Record]) -> None:
+        """Keep what was sent, for `drifted`. That costs less than marking every object."""
+        self._as_sent |= records
+
+    def drifted(self, index: int) -> bool:
+        """Whether a thread has changed a container since it was sent. It answers only once."""
+        kind, _, content = self._as_sent.pop(index, ("", [], None))
+        if kind not in ("list", "dict", "set"):
+            return False
+        probe = Digester(self.table)
+        now = probe.encode(probe.describe(self.table.objects[index]).content or ())
+        return canonical(now) != canonical(content)
+
+    def clear(self) -> None:
+        self.signatures, self._as_sent = {}, {}
+
+    def _bytes_differ(self, index: int) -> bool:
+        table = self.table
+        return index in table.owners and memory.digest(table.memory(index)) != table.digests[index]
+
+    def _sign(self, probe: Digester, index: int, before: Signature | None) -> Signature | None:
+        value = self.table.objects[index]
+        if is_flat(value) and id(value) not in self.table.resolver.carried:
+            return Signature(0, xxhash.xxh3_128_intdigest(canonical(value)), False)
+        kind, args, content = probe.describe(value)
+        if kind.by_reference:
+            return before
+        shallow = before is not None and not before.reaches_outside
+        identity = probe.digest((kind.name, *args[kind.loose :]), shallow) if args else 0
+        outside = bool(args and probe.outside)
+        state = probe.digest(content, shallow) if content else 0
+        return Signature(identity, state, outside or bool(content and probe.outside))

@@ -1,0 +1,225 @@
+"""Turns records into objects in two steps: build all that is new, then update what was there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import marshal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ipycudaguard.diagnose.exceptions import summary
+from ipycudaguard.state.graph.kinds import KINDS, Kind, Record
+from ipycudaguard.state.graph.memory import Blob, BlobFile
+from ipycudaguard.state.graph.reducers import load_kinds
+from ipycudaguard.state.graph.reducers.objects import HOOKED
+
+# Once one object has been updated there is no way back, so nothing in a hook stops the rest.
+_HOOK_ERRORS = (Exception, SystemExit, KeyboardInterrupt)
+Ask = Callable[[int], int | None]
+_FREED: dict[str, Record] = {name: (name, [], None) for name in ("dict", "list")}
+
+
+def out_of_resources(error: BaseException) -> bool:
+    """Whether the fault lies with the machine, so that giving up one object would not help."""
+    names = ("OutOfMemoryError", "AcceleratorError")
+    return isinstance(error, MemoryError) or type(error).__name__ in names
+
+
+class Decoder:
+    """A parcel on its way into this process. Nothing that existed changes before `apply`."""
+
+    def __init__(
+        self, table: ObjectTable, payload: Payload, blob_file: BlobFile, ask: Ask | None = None
+    ) -> None:
+        """`ask` has the other process put the next chunk of a streamed object in the file."""
+        self.table, self.payload, self.blob_file, self._ask = table, payload, blob_file, ask
+        self.built: list[int] = []  # children before their parents
+        self._objects = table.objects
+        self._refill: list[int] = []
+        self._bound_early: list[str] = []
+
+    def stage(self) -> None:
+        try:
+            self._stage()
+        finally:
+            self._unbind()
+
+    def _unbind(self) -> None:
+        while self._bound_early:
+            self.table.namespace.pop(self._bound_early.pop(), None)
+
+    def _stage(self) -> None:
+        payload = self.payload
+        starts: list[tuple[int | str, int]] = [
+            (label, index)
+            for label, value in zip(payload.labels, payload.values, strict=True)
+            for index in references([value])
+        ]
+        for index in filter(payload.records.__contains__, payload.updates):
+            starts += [(index, child) for child in references(payload.records[index][2])]
+        for parent, index in itertools.chain(starts, zip(itertools.repeat(""), payload.records)):
+            if index not in self._objects:
+                self._build(parent, index)
+            elif parent and isinstance(parent, str) and index in payload.records:
+                self.table.parents[index] = parent  # a name is the shortest path
+        self._fill_again()
+
+    def apply(self, around_hooks: Callable[[], Any] = contextlib.nullcontext) -> list[Any]:
+        """Update the objects that changed, in place, and return the parcel's values."""
+        for index in self.payload.updates:
+            try:
+                if index in self.payload.records:
+                    hooked = self._kind(index) is HOOKED
+                    with around_hooks() if hooked else contextlib.nullcontext():
+                        self._now(functools.partial(self._fill, index))
+                self._load(index, self.table.owners.get(index))
+            except _HOOK_ERRORS as error:
+                self.table.note_at(index, "update-failed", reason=summary(error))
+        self._fill_again()
+        self._unbind()
+        for index in self.built:
+            set_path = self._kind(index).set_path
+            if set_path and index not in self.table.failures:
+                set_path(self._objects[index], self.table.path(index))
+        return self._decode(self.payload.values)
+
+    def _build(self, parent: int | str, start: int) -> None:
+        stack = [self._visit(parent, start)]
+        limit = 2 * len(self.payload.records) + 2
+        while stack:
+            step = next(stack[-1], None)
+            if step is None:
+                stack.pop()
+            elif len(stack) > limit:
+                raise RecursionError("an object's pickle hook needs the object to make itself")
+            elif not self._build_flat(*step):
+                stack.append(self._visit(*step))
+
+    def _build_flat(self, parent: int | str, index: int) -> bool:
+        """Build a list or a dict that holds only atoms, as most objects in a large graph do."""
+        name, _, content = self.payload.records[index]
+        if name == "dict" and content and tuple not in map(type, content[0] + content[1]):
+            value: Any = dict(zip(*content, strict=True))
+        elif name == "list" and content and tuple not in map(type, content[0]):
+            value = content[0][:]
+        else:
+            return False
+        self.table.parents.setdefault(index, parent)
+        self.table.put(index, value)
+        self.table.crossed(index, KINDS[name])
+        self.built.append(index)
+        if self.table.frees_records:  # the next object reuses its memory
+            self.payload.records[index] = _FREED[name]
+        return True
+
+    def _visit(self, parent: int | str, index: int) -> Iterator[tuple[int | str, int]]:
+        """Build one object, yielding each that must be built first."""
+        objects, table = self._objects, self.table
+        name, args, content = self.payload.records[index]
+        table.parents.setdefault(index, parent)
+        yield from ((index, child) for child in references(args) if child not in objects)
+        if index in objects:  # a cycle through a mutable argument has led back here
+            return
+        kind = self._kind(index)
+        failures = self.table.failures
+        broken = [failures[child] for child in references(args) if child in failures]
+        if broken and name != "tuple":  # a stand-in cannot serve as a class or a constructor
+            self._give_up(index, LookupError(f"it is made from one that failed: {broken[0]}"))
+            return
+        make = self.table.makers.get(name, kind.make)
+        try:
+            yield from self._with_globals(lambda: table.put(index, make(*self._decode(args))))
+        except Exception as error:
+            self._give_up(index, error)
+            return
+        self.table.crossed(index, kind)
+        if content is not None:
+            yield from ((index, child) for child in references(content) if child not in objects)
+        try:
+            if content is not None:
+                yield from self._with_globals(lambda: self._fill(index))
+        except Exception as error:
+            self._give_up(index, error)
+            return
+        if kind.memory:
+            self.table.owners[index] = kind
+            self._load(index, kind)
+        table.record_address(index, kind)
+        self.built.append(index)
+
+    def _now(self, step: Callable[[], None]) -> None:
+        for parent, needed in self._with_globals(step):
+            self._build(parent, needed)
+
+    def _with_globals(self, step: Callable[[], None]) -> Iterator[tuple[int | str, int]]:
+        """A notebook's pickle hook or `__hash__` may read a variable that is in this parcel."""
+        namespace = self.table.namespace
+        while True:
+            try:
+                return step()
+            except NameError as error:
+                name = error.name
+                if name not in self.payload.labels or name in namespace:
+                    raise
+            value = [self.payload.values[self.payload.labels.index(name)]]
+            yield from ((name, i) for i in references(value) if i not in self._objects)
+            self._bound_early.append(name)
+            (namespace[name],) = self._decode(value)
+
+    def _fill(self, index: int) -> None:
+        kind, content = self._kind(index), self.payload.records[index][2]
+        keys = content[0] if kind.hashed and content else None
+        if type(keys) is list and tuple in map(type, keys):
+            self._refill.append(index)
+            with contextlib.suppress(Exception):  # a key in a cycle may not be hashable yet
+                self._write(index)
+        else:
+            self._write(index)
+
+    def _write(self, index: int) -> None:
+        kind, content = self._kind(index), self.payload.records[index][2]
+        if kind.fill and content is not None:
+            kind.fill(self._objects[index], *self._decode(content))
+
+    def _fill_again(self) -> None:
+        for index in self._refill:
+            try:
+                self._now(functools.partial(self._write, index))
+            except _HOOK_ERRORS as error:
+                self.table.note_at(index, "update-failed", reason=summary(error))
+        self._refill.clear()
+
+    def _load(self, index: int, kind: Kind | None) -> None:
+        if kind and kind.memory and (blob := self.payload.blobs.get(index)):
+            memory = kind.memory(self._objects[index])
+            ask = self._ask and functools.partial(self._ask, index)
+            self.table.digests[index] = self.blob_file.get(blob, memory, ask)
+
+    def _give_up(self, index: int, error: Exception) -> None:
+        if out_of_resources(error):
+            raise error
+        if index in self._objects:
+            self.table.evict(index)
+        self.table.failures[index] = summary(error)
+        self.table.put(index, self.table.substitute(index))
+        self.built.append(index)
+
+    def _kind(self, index: int) -> Kind:
+        name = self.payload.records[index][0]
+        if name not in KINDS:
+            load_kinds(name)
+        return KINDS[name]
+
+    def _decode(self, encoded: list[Any]) -> list[Any]:
+        objects = self._objects
+        return [
+            objects[value[0]]
+            if type(value) is tuple
+            else self._decode(value)
+            if type(value) is list
+            else value
+            for value in encoded
+        ]

@@ -1,0 +1,297 @@
+"""Functions and classes that cannot be imported, bound to the live globals on either side."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import gc
+import importlib.util
+import inspect
+import linecache
+import marshal
+import sys
+import types
+import typing
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ipycudaguard.diagnose import decorator
+from ipycudaguard.state.graph.kinds import Description, Inline, Kind, Unmovable, pairs
+from ipycudaguard.state.graph.reducers.containers import NATIVES
+from ipycudaguard.state.graph.reducers.objects import (
+    HOOKED,
+    layout,
+    native_base,
+    own_slots,
+    write_attributes,
+)
+from ipycudaguard.state.graph.reducers.registry import reduces
+from ipycudaguard.state.modules.provenance import defining_module, is_users, module_dict
+
+
+_FUNCTION_FIELDS = (
+    *("__code__", "__name__", "__qualname__", "__module__", "__doc__"),
+    *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
+)
+
+
+def called(function: Any, *args: Any) -> Description:
+    """An object that one call remakes, and that never changes."""
+    return Description(HOOKED, (function, Inline(args)))
+
+
+def _remember_source(filename: str, lines: tuple[str, ...]) -> None:
+    # With no modification time, linecache keeps the entry though no such file exists.
+    linecache.cache.setdefault(filename, (sum(map(len, lines)), None, list(lines), filename))
+
+
+def _make_code(data: bytes, source: str | None) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if source is not None:
+        _remember_source(code.co_filename, tuple(source.splitlines(keepends=True)))
+    return code
+
+
+CODE = Kind("code", _make_code, loose=2)
+
+
+@reduces(types.CodeType)
+def _code(code: types.CodeType, encoder: EncoderView) -> Description:
+    entry: Any = linecache.cache.get(code.co_filename, ())
+    source = "".join(entry[2]) if len(entry) == 4 and entry[1] is None else None
+    return Description(CODE, (marshal.dumps(code), source))
+
+
+def _make_function(code: types.CodeType, scope: dict[str, Any], cells: list[Any]) -> Any:
+    return types.FunctionType(code, scope, None, None, tuple(cells))
+
+
+def _fill_function(function: Any, *content: Any) -> None:
+    for name, value in zip(_FUNCTION_FIELDS, content, strict=True):
+        setattr(function, name, value)
+
+
+def _compiler_of(function: types.FunctionType) -> Any:
+    """The context that made a `torch.compile` wrapper. Its compiled code is this process's own."""
+    if "_torchdynamo_orig_callable" in vars(function) and defining_module(function).endswith(
+        ".eval_frame"
+    ):
+        return inspect.getclosurevars(function).nonlocals.get("self")
+    return None
+
+
+FUNCTION = Kind("function", _make_function, _fill_function, loose=1)
+
+
+@reduces(types.FunctionType)
+def _function(function: types.FunctionType, encoder: EncoderView) -> Description:
+    if compiler := _compiler_of(function):
+        return called(compiler, vars(function)["_torchdynamo_orig_callable"])
+    # A copy of the wrapper that `@checks()` made would tie a recovery file to our own code.
+    if function.__globals__ is vars(decorator) and "__wrapped__" in vars(function):
+        held = inspect.getclosurevars(function).nonlocals
+        made_from = (decorator.decorated, Inline((held["function"], held["context"])))
+        return Description(HOOKED, made_from, (vars(function), None, None, None))
+    args = (function.__code__, function.__globals__, Inline(function.__closure__ or ()))
+    return Description(FUNCTION, args, [getattr(function, name) for name in _FUNCTION_FIELDS])
+
+
+def _fill_cell(cell: types.CellType, held: list[Any]) -> None:
+    if held:
+        (cell.cell_contents,) = held
+    else:
+        del cell.cell_contents
+
+
+CELL = Kind("cell", types.CellType, _fill_cell)
+
+
+@reduces(types.CellType)
+def _cell(cell: types.CellType, encoder: EncoderView) -> Description:
+    try:
+        return Description(CELL, (), (Inline([cell.cell_contents]),))
+    except ValueError:
+        return Description(CELL, (), (Inline(),))
+
+
+@contextlib.contextmanager
+def _muted(bases: list[type], everything: bool) -> Iterator[None]:
+    """Keep `__init_subclass__` from registering a class a second time."""
+
+    def pass_on(owner: Any) -> Any:
+        return classmethod(lambda cls, **_: super(owner, cls).__init_subclass__())
+
+    hooks = {
+        owner: vars(owner)["__init_subclass__"]
+        for base in bases
+        for owner in base.__mro__
+        if type(vars(owner).get("__init_subclass__")) is classmethod
+        and (everything or is_users(owner))
+    }
+    for owner in hooks:
+        type.__setattr__(owner, "__init_subclass__", pass_on(owner))
+    try:
+        yield
+    finally:
+        for owner, hook in hooks.items():
+            type.__setattr__(owner, "__init_subclass__", hook)
+
+
+def _make_class(names: list[str], meta: type, bases: list[type], slots: list[str] | None) -> type:
+    name, qualname, module = names
+    body: dict[str, Any] = {"__module__": module, "__qualname__": qualname}
+    if slots is not None:
+        body["__slots__"] = slots
+    # The metaclass's Python code has run once already, and its effects are in the content.
+    builder = native_base(meta)
+    try:
+        # A library's hook fills a registry that each process has for itself.
+        with _muted(bases, everything=False):
+            cls: type = builder.__new__(meta, name, tuple(bases), dict(body))
+    except Exception:
+        with _muted(bases, everything=True):
+            cls = builder.__new__(meta, name, tuple(bases), body)
+    builder.__init__(cls, name, tuple(bases), body)
+    if isinstance(cls, abc.ABCMeta):
+        abc._abc_init(cls)  # type: ignore[attr-defined]
+    return cls
+
+
+def _members(cls: type) -> dict[str, Any]:
+    fixed = {"__dict__", "__weakref__", "_abc_impl", "__slotnames__", *own_slots(cls)}
+    return {name: value for name, value in vars(cls).items() if name not in fixed}
+
+
+def _fill_class(cls: type, names: list[str], values: list[Any], virtual: list[type]) -> None:
+    builder, present = native_base(type(cls)), _members(cls)
+    for name in present.keys() - names - {"__doc__"}:
+        builder.__delattr__(cls, name)
+    for name, value in zip(names, values, strict=True):
+        if name not in present or present[name] is not value:
+            builder.__setattr__(cls, name, value)
+    for other in virtual:
+        abc.ABCMeta.register(cls, other)  # type: ignore[arg-type]
+
+
+CLASS = Kind("class", _make_class, _fill_class, loose=1)
+
+
+@reduces(type)
+def _class(cls: type, encoder: EncoderView) -> Description:
+    if native_base(cls) is cls:
+        raise Unmovable
+    slots = None
+    if "__slots__" in vars(cls):
+        slots = Inline(sorted(own_slots(cls)))
+        slots += [name for name in ("__dict__", "__weakref__") if name in vars(cls)]
+    virtual = abc._get_dump(cls)[0] if isinstance(cls, abc.ABCMeta) else ()  # type: ignore[attr-defined]
+    names = Inline((cls.__name__, cls.__qualname__, vars(cls).get("__module__")))
+    return Description(
+        CLASS,
+        (names, type(cls), Inline(cls.__bases__), slots),
+        (*pairs(_members(cls)), Inline(filter(None, (ref() for ref in virtual)))),
+    )
+
+
+def _make_wrapper(cls: type, *args: Any) -> Any:
+    base = native_base(cls)
+    wrapper = base.__new__(cls)
+    base.__init__(wrapper, *args)
+    return wrapper
+
+
+WRAPPER = Kind("wrapper", _make_wrapper, write_attributes)
+
+
+@reduces(property, classmethod, staticmethod)
+def _wrapper(value: Any, encoder: EncoderView) -> Description:
+    cls = type(value)
+    if isinstance(value, property):
+        args = (value.fget, value.fset, value.fdel, value.__doc__)
+        return Description(WRAPPER, (cls, *args), layout(cls).read(value))
+    return Description(WRAPPER, (cls, value.__func__), layout(cls).read(value))
+
+
+@reduces(types.MethodType)
+def _method(method: types.MethodType, encoder: EncoderView) -> Description:
+    if encoder.resolver.special(method.__self__):  # the other process's own has another class
+        return called(getattr, method.__self__, method.__name__)
+    return called(types.MethodType, method.__func__, method.__self__)
+
+
+@reduces(types.MappingProxyType)
+def _read_only_view(view: Any, encoder: EncoderView) -> Description:
+    return called(types.MappingProxyType, *gc.get_referents(view))
+
+
+@reduces("builtins.dict_keys", "builtins.dict_values", "builtins.dict_items")
+def _dict_view(view: Any, encoder: EncoderView) -> Description:
+    (mapping,) = gc.get_referents(view)
+    base = OrderedDict if isinstance(mapping, OrderedDict) else dict
+    return called(getattr(base, type(view).__name__.partition("_")[2]), mapping)
+
+
+def _make_cached(function: Any, maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def _fill_cached(wrapper: Any, attributes: dict[str, Any]) -> None:
+    wrapper.__dict__ = attributes
+
+
+CACHED = Kind("cached", _make_cached, _fill_cached)
+
+
+@reduces("functools._lru_cache_wrapper")
+def _cached(wrapper: Any, encoder: EncoderView) -> Description:
+    if wrapper.cache_info().currsize:
+        encoder.table.note(wrapper, "cached-results")
+    options = wrapper.cache_parameters()
+    args = (wrapper.__wrapped__, options["maxsize"], options["typed"])
+    return Description(CACHED, args, (vars(wrapper),))
+
+
+def _make_type_variable(name: str, constraints: list[Any], bound: Any, *variance: bool) -> Any:
+    make: Any = typing.TypeVar
+    return make(name, *constraints, bound=bound, covariant=variance[0], contravariant=variance[1])
+
+
+TYPE_VARIABLE = Kind("type variable", _make_type_variable)
+
+
+@reduces(typing.TypeVar)
+def _type_variable(value: typing.TypeVar, encoder: EncoderView) -> Description:
+    limits = Inline(value.__constraints__), value.__bound__
+    variance = value.__covariant__, value.__contravariant__
+    return Description(TYPE_VARIABLE, (value.__name__, *limits, *variance))
+
+
+def _fill_module(module: types.ModuleType, names: list[str], values: list[Any]) -> None:
+    NATIVES[dict].write(module_dict(module), names, values)
+
+
+MODULE = Kind("module", types.ModuleType, _fill_module)
+
+
+@reduces(types.ModuleType)
+def _module(module: types.ModuleType, encoder: EncoderView) -> Description:
+    """A module that `import` would not find, such as one loaded from a path."""
+    members = module_dict(module)
+    if type(module) is not types.ModuleType:
+        raise Unmovable
+    if str(members.get("__file__")).endswith((".so", ".pyd")):
+        return Description(EXTENSION, (members["__name__"], members["__file__"]))
+    return Description(MODULE, (members.get("__name__", ""),), pairs(members))
+
+
+def _load_extension(name: str, path: str) -> types.ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules.get(name) or importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+EXTENSION = Kind("extension", _load_extension)

@@ -1,0 +1,58 @@
+"""Lists, tuples, dicts and sets."""
+
+import types
+
+
+def _fill_ordered(value: OrderedDict[Any, Any], *content: list[Any]) -> None:
+    write_ordered(value, *content[:2])
+    write_dict(vars(value), *content[2:])  # a state_dict keeps its `_metadata` here
+
+
+LIST = Kind("list", list, write_list)
+DICT = Kind("dict", dict, write_dict, hashed=True)
+SET = Kind("set", set, write_set, hashed=True)
+ORDERED = Kind("ordered", OrderedDict, _fill_ordered, hashed=True)
+TUPLE = Kind("tuple", tuple)
+ADDRESS = Kind("address", id)
+
+
+class Address:
+    """An `id()` used as a key. It means the object, which lies elsewhere in the other process."""
+
+    def __init__(self, of: object) -> None:
+        self.of = of
+
+
+def with_addresses(content: Sequence[Any], encoder: EncoderView) -> Sequence[Any]:
+    """Mark the keys of a dict's or a set's content that are ids of objects which travel."""
+    keys = content[0]
+    if not (keys and type(keys[0]) is int and keys[0] >= 1 << 22 and keys[0] % 8 == 0):
+        return content
+    if not encoder.settled:
+        raise Later
+    indexes, objects = encoder.table.indexes, encoder.table.objects
+    marked = (
+        Address(objects[indexes[key]]) if type(key) is int and key in indexes else key
+        for key in keys
+    )
+    return Inline(marked), *content[1:]
+
+
+def _hashed(kind: Kind, base: type) -> Reducer:
+    read = NATIVES[base].read
+    return lambda value, encoder: Description(kind, (), with_addresses(read(value), encoder))
+
+
+def _ordered(value: OrderedDict[Any, Any], encoder: EncoderView) -> Description:
+    content = with_addresses(NATIVES[OrderedDict].read(value), encoder)
+    return Description(ORDERED, (), (*content, *read_dict(vars(value))))
+
+
+EXACT: dict[str, Reducer] = {
+    "builtins.list": lambda value, encoder: Description(LIST, (), (Inline(value),)),
+    "builtins.tuple": lambda value, encoder: Description(TUPLE, (Inline(value),)),
+    "builtins.dict": _hashed(DICT, dict),
+    "builtins.set": _hashed(SET, set),
+    "collections.OrderedDict": _ordered,
+    f"{__name__}.Address": lambda value, encoder: Description(ADDRESS, (value.of,)),
+}

@@ -1,0 +1,28 @@
+"""pandas: copy-on-write needs to know that a block's values are shared, and pickle forgets."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from ipycudaguard.state.graph.kinds import Description, Inline, Kind
+from ipycudaguard.state.graph.reducers.registry import reduces
+
+
+
+class _Elsewhere:
+    """Stands for the frames, in either process, that share a block's values."""
+
+
+def _fill_block(block: Any, shared: bool) -> None:
+    if shared and not block.refs.has_reference():
+        block.refs.referenced_blocks.append(weakref.ref(_Elsewhere))
+
+
+BLOCK = Kind("pandas.block", lambda make, args: make(*args), _fill_block)
+
+
+@reduces("pandas.core.internals.blocks.Block")
+def _block(block: Any, encoder: EncoderView) -> Description:
+    make, args = block.__reduce__()
+    return Description(BLOCK, (make, Inline(args)), (block.refs.has_reference(),))

@@ -1,0 +1,275 @@
+"""Instances: as type, `__dict__` and slots where that is all there is, else by pickle hooks."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import enum
+import functools
+import struct
+import sys
+import types
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ipycudaguard.state.graph.kinds import Description, Inline, Kind, Unmovable, is_a
+from ipycudaguard.state.graph.reducers import process_bound
+from ipycudaguard.state.graph.reducers.containers import NATIVES, native, with_addresses
+from ipycudaguard.state.graph.reducers.registry import NAMED, Reducer, look_up, qualified, reduces
+from ipycudaguard.state.modules.provenance import defining_module, is_users
+
+
+_POINTER = struct.calcsize("P")
+_HEAP_TYPE, _MANAGED_DICT = 1 << 9, 1 << 4
+# Their hooks are for checkpoints: they drop patched methods, or refuse in the middle of a step.
+_LOSSY_HOOKS = {
+    "torch.nn.modules.module.Module",
+    "torch.optim.optimizer.Optimizer",
+    "torch.amp.grad_scaler.GradScaler",
+}
+_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+
+
+def own_slots(cls: type) -> dict[str, Any]:
+    if "__slots__" not in vars(cls):
+        return {}
+    return {
+        name: value
+        for name, value in vars(cls).items()
+        if type(value) is types.MemberDescriptorType and value.__objclass__ is cls
+    }
+
+
+def _written_in_python(cls: type) -> bool:
+    """Whether the class adds nothing to its base but slots. Many C types look plain and do."""
+    members = vars(cls)
+    if not cls.__flags__ & _HEAP_TYPE or type(members.get("__new__")) is types.BuiltinFunctionType:
+        return False
+    assert cls.__base__
+    room = len(own_slots(cls)) + ("__weakref__" in members)
+    room += "__dict__" in members and not cls.__flags__ & _MANAGED_DICT
+    return cls.__basicsize__ - cls.__base__.__basicsize__ <= room * _POINTER
+
+
+def native_base(cls: type) -> Any:
+    """The nearest ancestor that is written in C."""
+    while cls.__base__ and _written_in_python(cls):
+        cls = cls.__base__
+    return cls
+
+
+class Layout(NamedTuple):
+    """Where a class's instances keep their Python attributes."""
+
+    dictionary: Any
+    slots: dict[str, Any]
+
+    def read(self, value: object) -> tuple[Any, Inline, Inline]:
+        held = dict(self._held(value)) if self.slots else {}
+        attributes = self.dictionary.__get__(value) if self.dictionary else None
+        return attributes, Inline(held), Inline(held.values())
+
+    def _held(self, value: object) -> Iterator[tuple[str, Any]]:
+        for name, slot in self.slots.items():
+            with contextlib.suppress(AttributeError):
+                yield name, slot.__get__(value)
+
+
+def _dict_descriptor(cls: type) -> Any:
+    for base in cls.__mro__:
+        if type(found := vars(base).get("__dict__")) is types.GetSetDescriptorType:
+            return found
+    return None
+
+
+def layout(cls: type) -> Layout:
+    slots = {name: slot for base in cls.__mro__[::-1] for name, slot in own_slots(base).items()}
+    return Layout(_dict_descriptor(cls), slots)
+
+
+def set_class(value: object, cls: type) -> None:
+    if type(value) is not cls:
+        vars(object)["__class__"].__set__(value, cls)
+
+
+def write_attributes(value: object, attributes: Any, names: list[str], held: list[Any]) -> None:
+    if attributes is not None:
+        _dict_descriptor(type(value)).__set__(value, attributes)
+    if any("__slots__" in vars(base) for base in type(value).__mro__):
+        given = dict(zip(names, held, strict=True))
+        for name, slot in layout(type(value)).slots.items():
+            if name in given:
+                slot.__set__(value, given[name])
+            else:
+                with contextlib.suppress(AttributeError):
+                    slot.__delete__(value)
+
+
+def _make(cls: type, base: Any, *fixed: Any) -> Any:
+    return base.__new__(cls, *fixed)
+
+
+def _fill(value: object, *content: Any) -> None:
+    *inner, cls, attributes, names, held = content
+    set_class(value, cls)
+    write_attributes(value, attributes, names, held)
+    if inner:
+        native(cls).write(value, *inner)
+
+
+INSTANCE = Kind("instance", _make, _fill, loose=1, hashed=True)
+
+
+def _raw(base: type, where: Layout, value: object, encoder: EncoderView) -> Description:
+    cls, inside = type(value), NATIVES[base]
+    attributes, names, held = where.read(value)
+    if attributes is not None:
+        encoder.resolver.carry(attributes)  # instances may share a dict that their class keeps
+    inner = inside.read(value)
+    if inner and issubclass(base, (dict, set)):
+        inner = with_addresses(inner, encoder)
+    return Description(
+        INSTANCE, (cls, base, *inside.fixed(value)), (*inner, cls, attributes, names, held)
+    )
+
+
+def _call(function: Any, args: list[Any]) -> Any:
+    return function(*args)
+
+
+def _set_state(value: Any, state: Any, items: Any, entries: Any, setter: Any) -> None:
+    if items is not None or entries is not None:
+        if len(value):
+            value.clear()
+        for item in items or ():
+            value.append(item)
+        for key, item in entries or ():
+            value[key] = item
+    if state is None:
+        return
+    if setter := setter or getattr(type(value), "__setstate__", None):
+        setter(value, state)
+        return
+    attributes, slots = state if type(state) is tuple and len(state) == 2 else (state, None)
+    if attributes and attributes is not vars(value):
+        vars(value).update(attributes)
+    for name, item in (slots or {}).items():
+        setattr(value, name, item)
+
+
+HOOKED = Kind("hooked", _call, _set_state)
+
+
+def by_hooks(value: Any, encoder: EncoderView) -> Description:
+    cls: Any = type(value)
+    try:
+        custom = copyreg.dispatch_table.get(cls)
+        reduced: Any = custom(value) if custom else cls.__reduce_ex__(value, 4)
+        if isinstance(reduced, str):
+            return _global(value, reduced)
+        function, args, state, items, entries, setter = (*reduced, *[None] * 4)[:6]
+        items = None if items is None else Inline(items)
+        entries = None if entries is None else Inline(map(Inline, entries))
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Unmovable from error
+    return Description(HOOKED, (function, Inline(args or ())), (state, items, entries, setter))
+
+
+def _global(value: object, name: str) -> Description:
+    for module in (getattr(value, "__module__", None), defining_module(value), "builtins"):
+        if module in sys.modules and module != "__main__":
+            with contextlib.suppress(AttributeError):
+                if look_up(module, *name.split(".")) is value:
+                    return Description(NAMED, (type(value).__name__, module, *name.split(".")))
+    raise LookupError(name)
+
+
+def plain(cls: type) -> Reducer:
+    """The reducer that ignores the class's hooks."""
+    base = native_base(cls)
+    return functools.partial(_raw, base, layout(cls)) if base in NATIVES else by_hooks
+
+
+def _iterator(value: object, encoder: EncoderView) -> Description:
+    if encoder.table.stays:  # its hook can make a new one, but not move the original on
+        raise Unmovable
+    return by_hooks(value, encoder)
+
+
+def reducer_for(cls: type) -> Reducer:
+    raw = plain(cls)
+    if raw is by_hooks and hasattr(cls, "__next__"):
+        return _iterator
+    if raw is by_hooks or native_base(cls) is not object:
+        return raw
+    if not _LOSSY_HOOKS.isdisjoint(map(qualified, cls.__mro__)):
+        return raw
+    where = layout(cls)
+    hooked = [base for base in cls.__mro__[:-1] if any(name in vars(base) for name in _HOOKS)]
+    own_hooks = all(map(is_users, hooked))
+
+    def reduce(value: object, encoder: EncoderView) -> Description:
+        attributes, _, held = where.read(value)
+        parts = [*dict.values(attributes or {}), *held]
+        # The user's hooks are for checkpoints, and drop what a live object needs. They serve
+        # only where the object could not move without them.
+        registered = cls in copyreg.dispatch_table
+        if registered or not own_hooks or (hooked and not all(map(encoder.can_move, parts))):
+            try:
+                return by_hooks(value, encoder)
+            except Unmovable as unmovable:
+                if not (own_hooks or isinstance(unmovable.__cause__, LookupError)):
+                    raise
+        if not is_users(value) and process_bound.drives_something(parts):
+            raise Unmovable
+        return raw(value, encoder)
+
+    return reduce
+
+
+@reduces(enum.Enum)
+def _member(value: enum.Enum, encoder: EncoderView) -> Description:
+    return (by_hooks if encoder.resolver.name(type(value)) else plain(type(value)))(value, encoder)
+
+
+def _make_error(cls: type, args: list[Any]) -> BaseException:
+    base = native_base(cls)
+    error: BaseException = base.__new__(cls, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _fill_error(error: BaseException, args: Any, state: Any, *content: Any) -> None:
+    cause, context, suppress, *attributes = content
+    write_attributes(error, *attributes)
+    for name, item in state:
+        setattr(error, name, item)
+    fields = ("args", "__cause__", "__context__", "__suppress_context__")
+    for name, item in zip(fields, (args, cause, context, suppress), strict=True):
+        with contextlib.suppress(TypeError):  # a cause that could not be rebuilt
+            vars(BaseException)[name].__set__(error, item)
+
+
+ERROR = Kind("error", _make_error, _fill_error, loose=2)
+
+
+@reduces(BaseException)
+def _error(error: BaseException, encoder: EncoderView) -> Description:
+    # Pickle would call the subclass's __init__ with arguments that were meant for its base's.
+    cls = type(error)
+    args = native_base(cls).__reduce__(error)[1]
+    named = ("name", "path") if is_a(error, ImportError) else ()
+    return Description(
+        ERROR,
+        (cls, Inline(args)),
+        (
+            Inline(vars(BaseException)["args"].__get__(error)),
+            Inline(Inline((name, getattr(error, name))) for name in named),
+            error.__cause__,
+            error.__context__,
+            error.__suppress_context__,
+            *layout(cls).read(error),
+        ),
+    )

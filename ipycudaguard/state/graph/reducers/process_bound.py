@@ -1,0 +1,65 @@
+"""What is tied to its process by a thread, a descriptor or the front end, and so cannot move."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ipycudaguard.state.graph.kinds import Description, Unmovable, is_a
+
+
+WIDGET = "ipywidgets.widgets.widget.Widget"
+
+_TIED_TO_PROCESS = frozenset(
+    {
+        WIDGET,
+        "IPython.core.magic.Magics",
+        "_asyncio.Future",
+        "asyncio.events.AbstractEventLoop",
+        "comm.base_comm.BaseComm",
+        "concurrent.futures._base.Executor",
+        "ctypes.CDLL",
+        "ipykernel.kernelbase.Kernel",
+        "multiprocessing.connection._ConnectionBase",
+        "multiprocessing.pool.Pool",
+        "multiprocessing.process.BaseProcess",
+        "socket.socket",
+        "torch.library.Library",
+        "torch.utils.data.dataloader._BaseDataLoaderIter",
+    }
+)
+
+
+def always_stays(ancestry: Iterable[str]) -> bool:
+    return not _TIED_TO_PROCESS.isdisjoint(ancestry)
+
+
+def stay(value: object, encoder: EncoderView) -> Description:
+    raise Unmovable
+
+
+def is_running(value: Any) -> bool:
+    if is_a(value, threading.Thread):
+        return bool(value.is_alive())
+    if is_a(value, subprocess.Popen):
+        return value.returncode is None
+    if is_a(value, threading.Condition):
+        return bool(value._waiters)
+    return is_a(value, socket.socket) and value.fileno() >= 0
+
+
+_LIVE = (threading.Thread, subprocess.Popen, threading.Condition, socket.socket)
+
+
+def drives_something(parts: Iterable[Any]) -> bool:
+    """Whether a thread, a process or a peer is waiting on the holder of these attributes."""
+    for part in parts:
+        if type(part) in (list, set, deque) and part:
+            part = next(iter(part))
+        if is_a(part, _LIVE) and is_running(part):
+            return True
+    return False

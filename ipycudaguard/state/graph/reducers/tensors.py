@@ -1,0 +1,233 @@
+"""Tensors, as views on storages, with their gradients, hooks and version counters."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ipycudaguard.state.graph.kinds import Description, Inline, Kind, Unmovable, pairs
+from ipycudaguard.state.graph.memory import CHUNK, HostMemory, Memory, Reader
+from ipycudaguard.state.graph.reducers import arrays, operators
+from ipycudaguard.state.graph.reducers.autograd import cut, name_cut
+from ipycudaguard.state.graph.reducers.containers import NATIVES
+from ipycudaguard.state.graph.reducers.objects import by_hooks, set_class
+from ipycudaguard.state.graph.reducers.registry import reduces
+
+
+__all__ = ["operators"]
+
+_COMPRESSED = {
+    torch.sparse_csr: ("crow_indices", "col_indices"),
+    torch.sparse_bsr: ("crow_indices", "col_indices"),
+    torch.sparse_csc: ("ccol_indices", "row_indices"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices"),
+}
+
+
+class DeviceMemory:
+    """A storage's bytes on an accelerator, moved through the host one chunk at a time."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage, self.device = storage, str(storage.device)
+        self.address, self.size = storage.data_ptr(), storage.nbytes()
+
+    def _windows(self) -> Iterator[tuple[int, torch.UntypedStorage, torch.UntypedStorage]]:
+        host = torch.UntypedStorage(min(self.size, CHUNK), device="cpu")
+        for start in range(0, self.size, CHUNK):
+            size = min(CHUNK, self.size - start)
+            yield start, self.storage[start : start + size], host[:size]
+
+    def chunks(self) -> Iterator[memoryview]:
+        for _, window, host in self._windows():
+            host.copy_(window)
+            yield HostMemory(host, host.data_ptr(), host.nbytes()).view()
+
+    def load(self, read: Reader) -> None:
+        for start, window, host in self._windows():
+            read(HostMemory(host, host.data_ptr(), host.nbytes()).view(), start)
+            window.copy_(host)
+
+
+def _memory(storage: torch.UntypedStorage) -> Memory:
+    if storage.device.type == "cpu":
+        return HostMemory(storage, storage.data_ptr(), storage.nbytes(), storage.resizable())
+    return DeviceMemory(storage)
+
+
+def _make_storage(size: int, device: str) -> torch.UntypedStorage:
+    # Through the factory, which starts CUDA and honours a replay's device mapping.
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _resize(storage: torch.UntypedStorage, size: int) -> None:
+    if storage.nbytes() != size:
+        storage.resize_(size)
+
+
+def _borrow(owner: Any, offset: int, size: int) -> torch.UntypedStorage:
+    return torch.from_numpy(arrays.bytes_of(owner)[offset : offset + size]).untyped_storage()
+
+
+STORAGE = Kind("torch.storage", _make_storage, _resize, _memory, loose=1)
+BORROWED = Kind("torch.borrowed storage", _borrow)
+
+
+@reduces(torch.UntypedStorage)
+def _storage(storage: torch.UntypedStorage, encoder: EncoderView) -> Description:
+    size, device = storage.nbytes(), storage.device
+    if device.type == "meta":
+        raise Unmovable
+    borrows = device.type == "cpu" and not storage.resizable()
+    if borrows and (shared := arrays.shared_bytes(storage, storage.data_ptr(), size, encoder)):
+        return Description(BORROWED, (*shared, size))
+    return Description(STORAGE, (size, str(device)), (size,))
+
+
+def _geometry(tensor: torch.Tensor) -> Inline:
+    """What `_build` needs to make the same view again."""
+    if type(tensor) is not torch.Tensor:  # whose subclass may hide its shape
+        tensor = torch.Tensor.detach(tensor)
+    shape = Inline(tensor.shape)
+    if tensor.layout == torch.sparse_coo:
+        return Inline(("coo", shape, tensor._indices(), tensor._values(), tensor.is_coalesced()))
+    if tensor.layout in _COMPRESSED:
+        parts = [getattr(tensor.detach(), name)() for name in _COMPRESSED[tensor.layout]]
+        return Inline(("compressed", shape, tensor.layout, *parts, tensor.detach().values()))
+    if tensor.is_quantized:
+        make, args = tensor._reduce_ex_internal(4)
+        return Inline(("quantized", make, tensor.untyped_storage(), tensor.dtype, *args[1:5]))
+    where = (tensor.storage_offset(), shape, Inline(tensor.stride()), tensor.dtype)
+    storage = None if tensor.is_meta else tensor.untyped_storage()
+    return Inline(("strided", storage, *where, tensor.is_conj(), tensor.is_neg()))
+
+
+def _build(family: str, *parts: Any) -> torch.Tensor:
+    if family == "strided":
+        storage, offset, shape, stride, dtype, conjugate, negative = parts
+        if storage is None:
+            view = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        else:
+            view = torch.empty(0, dtype=dtype, device=storage.device)
+            view.set_(storage, offset, shape, stride)
+        torch._C._set_conj(view, conjugate)
+        torch._C._set_neg(view, negative)
+        return view
+    with warnings.catch_warnings(action="ignore"):  # the user has seen these once
+        if family == "coo":
+            shape, indices, values, coalesced = parts
+            return torch.sparse_coo_tensor(
+                indices, values, shape, device=values.device, check_invariants=False
+            )._coalesced_(coalesced)
+        if family == "compressed":
+            shape, layout, compressed, plain, values = parts
+            return torch.sparse_compressed_tensor(
+                compressed,
+                plain,
+                values,
+                shape,
+                layout=layout,
+                device=values.device,
+                check_invariants=False,
+            )
+        make, storage, dtype, *where = parts
+        typed = torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+        quantized: torch.Tensor = make(typed, *where, False, {})
+        return quantized
+
+
+def _make_tensor(cls: Any, geometry: list[Any], inference: bool, family: str) -> torch.Tensor:
+    with torch._C.DisableTorchFunction(), torch.inference_mode(inference):
+        data = _build(*geometry)
+        return data if cls is torch.Tensor else torch.Tensor._make_subclass(cls, data, False)
+
+
+def _same_view(tensor: torch.Tensor, geometry: list[Any]) -> bool:
+    present = _geometry(tensor)
+    return geometry[0] == "strided" and present[1] is geometry[1] and present[2:] == geometry[2:]
+
+
+def _fill_tensor(tensor: Any, cls: type, geometry: list[Any], *content: Any) -> None:
+    version, requires_grad, graph, grad, grad_dtype, hooks, late_hooks, *attributes = content
+    inference = version is None
+    with torch._C.DisableTorchFunction(), torch.inference_mode(inference), torch.no_grad():
+        before = 0 if inference else tensor._version
+        if geometry[0] == "compressed":  # which ignores an assignment to `data`
+            data = _build(*geometry)
+            tensor.resize_as_sparse_(data).copy_(data)
+        elif not _same_view(tensor, geometry):
+            tensor.data = _build(*geometry)
+        present = tensor.grad_fn and type(tensor.grad_fn).__name__
+        if graph and (present != graph or version > before):
+            cut(tensor, graph)
+        elif not graph:
+            if present:
+                tensor.detach_()
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad_(requires_grad)
+        if grad_dtype:
+            tensor.grad_dtype = grad_dtype[0]
+        if grad is not None and graph:
+            tensor.retain_grad()
+        if (not graph or tensor.retains_grad) and tensor.grad is not grad:
+            tensor.grad = grad
+        _set_hooks(tensor, hooks, late_hooks)
+        if not inference:
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (max(version, before),))
+    set_class(tensor, cls)
+    NATIVES[dict].write(vars(tensor), *attributes)
+
+
+def _set_hooks(tensor: Any, hooks: Any, late_hooks: Any) -> None:
+    if tensor._backward_hooks is not hooks:
+        tensor._backward_hooks = hooks
+        if tensor.grad_fn is not None and hooks is not None:
+            tensor.grad_fn._register_hook_dict(tensor)
+    if tensor._post_accumulate_grad_hooks is not late_hooks:
+        tensor._post_accumulate_grad_hooks = late_hooks
+
+
+def _make_fresh(*args: Any) -> torch.Tensor:
+    tensor = _make_tensor(*args)
+    if not args[2]:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (0,))
+    return tensor
+
+
+TENSOR = Kind("torch.tensor", _make_fresh, _fill_tensor, loose=2, set_path=name_cut)
+
+
+@reduces(torch.Tensor)
+def _tensor(tensor: Any, encoder: EncoderView) -> Description:
+    cls = type(tensor)
+    if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return by_hooks(tensor, encoder)  # a wrapper, whose tensors are its attributes
+    with torch._C.DisableTorchFunction():
+        if tensor.is_nested or tensor.is_mkldnn:
+            return by_hooks(tensor, encoder)
+        geometry, inference = _geometry(tensor), tensor.is_inference()
+        if geometry[0] == "strided" and geometry[1] is not None:
+            whole = math.prod(geometry[3]) * tensor.element_size() == geometry[1].nbytes()
+            if whole:  # so that the bytes count for the model, and not for a view of one row
+                encoder.table.credit(geometry[1], tensor)
+        graph = tensor.grad_fn and type(tensor.grad_fn).__name__
+        grad_dtype = tensor.dtype if graph else getattr(tensor, "grad_dtype", tensor.dtype)
+        return Description(
+            TENSOR,
+            (cls, geometry, inference, f"{geometry[0]} {tensor.is_meta}"),
+            (
+                cls,
+                geometry,
+                None if inference else tensor._version,
+                tensor.requires_grad,
+                graph,
+                tensor.grad if not graph or tensor.retains_grad else None,
+                Inline([grad_dtype] if grad_dtype != tensor.dtype else []),
+                tensor._backward_hooks,
+                tensor._post_accumulate_grad_hooks,
+                *pairs(vars(tensor)),
+            ),
+        )

@@ -1,0 +1,188 @@
+"""The object table: one index for each object, the same in kernel and worker, for one cell."""
+
+import bisect
+
+
+class ObjectTable:
+    """Holds every object that has crossed, so that no id is reused while the cell lasts.
+
+    Subclasses decide what becomes of an object that cannot move.
+    """
+
+    # Whether this process keeps its objects after sending them, as the kernel does.
+    stays = False
+    # Whether a payload is unpacked only once here, so that its records may be freed on the way.
+    frees_records = False
+
+    def __init__(self, resolver: Resolver) -> None:
+        self.resolver = resolver
+        self.namespace: dict[str, Any] = resolver.specials["namespace"]
+        # Each variable as the other process has it.
+        self.variables: dict[str, Any] = {}
+        self.objects: dict[int, Any] = {}
+        self.indexes: dict[int, int] = {}  # by id
+        # The object or the variable through which each object was first reached.
+        self.parents: dict[int, int | str] = {}
+        self.next = 0
+        # The ids of the objects that crossed as copies, and not as names or proxies.
+        self.copied: set[int] = set()
+        # The objects that own bytes, and the digests of the bytes that the other process has.
+        self.owners: dict[int, Kind] = {}
+        self.digests: dict[int, int | None] = {}
+        # Why an object could not be built here.
+        self.failures: dict[int, str] = {}
+        self.reducers: dict[int, tuple[type, Callable[..., Description]]] = {}
+        # What makes an object here, where that is not its kind's own `make`.
+        self.makers: dict[str, Callable[..., Any]] = {
+            SPECIAL.name: resolver.specials.__getitem__,
+            ANCHORED.name: resolver.anchor,
+        }
+        self._notes: list[tuple[int, str, dict[str, str]]] = []
+        self._addresses: list[tuple[int, int, Callable[[Any], Memory]]] = []
+        self._edges: dict[int, dict[int, str]] = {}
+
+    def divert(self, value: object, can_move: Callable[[object], bool]) -> Description | None:
+        """A description that overrides the reducers, for an object that is about to be sent."""
+        return None
+
+    def stand_in(self, value: object, unmovable: Unmovable) -> Description:
+        """What is sent in place of an object that cannot move."""
+        cls, module = type(value), str(type(value).__module__).lstrip("_")
+        name = cls.__name__ if module in ("builtins", "main__") else f"{module}.{cls.__name__}"
+        return Description(LOST, (name, unmovable.quiet))
+
+    def substitute(self, index: int) -> object:
+        """What takes the place of an object that failed to build here."""
+        return Lost(self.failures[index])
+
+    def put(self, index: int, value: object) -> None:
+        self.objects[index] = value
+        self.indexes.setdefault(id(value), index)
+        if index >= self.next:
+            self.next = index + 1
+
+    def crossed(self, index: int, kind: Kind) -> None:
+        if not kind.by_reference:
+            self.copied.add(id(self.objects[index]))
+
+    def evict(self, index: int) -> None:
+        """Make the object unknown, so that it crosses again as a new one."""
+        self.indexes.pop(id(self.objects[index]), None)
+
+    def forget(self, indexes: Iterable[int]) -> None:
+        """Drop objects that were built for nothing, so that they can be built again."""
+        for index in list(indexes):
+            self.copied.discard(id(self.objects[index]))
+            self.evict(index)
+            for held in (self.objects, self.owners, self.digests, self.failures):
+                held.pop(index, None)
+
+    def clear(self) -> None:
+        """Let go of every object. A traceback may hold the table itself for a long time."""
+        for held in (self.variables, self.objects, self.indexes, self.parents, self.copied):
+            held.clear()
+        self.reducers, self.makers, self._edges = {}, {}, {}
+
+    def rebound(self, names: Iterable[str], new: bool) -> list[tuple[str, Any]]:
+        """The variables that the other process must be sent again. `new` adds those it lacks."""
+        present = ((name, self.namespace[name]) for name in names if name in self.namespace)
+        found = [(n, v) for n, v in present if v is not self.variables.get(n, MISSING if new else v)]
+        self.variables.update(found)
+        return found
+
+    def note(self, value: object, code: str, **fields: str) -> None:
+        """Tell the user what is inexact about an object."""
+        if id(value) in self.indexes:
+            self.note_at(self.indexes[id(value)], code, **fields)
+
+    def note_at(self, index: int, code: str, **fields: str) -> None:
+        """The note is worded later, when the object's `path` is known."""
+        self._notes.append((index, code, fields))
+
+    def take_notes(self) -> list[str]:
+        """The notes so far, each of them once for each variable."""
+        first: dict[object, str] = {}
+        for index, code, fields in self._notes:
+            if (key := (self.root(index), code, *fields.values())) not in first:
+                path = self.path(index)
+                first[key] = note(code, path=f"`{path}`" if path else "an object", **fields)
+        self._notes.clear()
+        return list(first.values())
+
+    def memory(self, index: int) -> Memory:
+        find = self.owners[index].memory
+        assert find
+        return find(self.objects[index])
+
+    def sizes(self, indexes: Iterable[int]) -> Counter[str]:
+        """The bytes of tensors and arrays, by the variable that reaches them first."""
+        sizes: Counter[str] = Counter()
+        for index in indexes:
+            sizes[self.root(index)] += self.memory(index).size
+        return sizes
+
+    def record_address(self, index: int, kind: Kind) -> None:
+        """Remember where an object's bytes lie, to recognise other objects that share them."""
+        if not (locate := kind.memory or kind.extent):
+            return
+        memory = locate(self.objects[index])
+        if memory.device == "cpu" and memory.size:
+            place = bisect.bisect(self._addresses, memory.address, key=lambda owner: owner[0])
+            if not place or self._addresses[place - 1][:2] != (memory.address, index):
+                self._addresses.insert(place, (memory.address, index, locate))
+
+    def overlapping(self, value: object, address: int, size: int) -> tuple[Any, int, bool] | None:
+        """Another owner of these bytes, their offset in it, and whether it has them all."""
+        place = bisect.bisect(self._addresses, address + size - 1, key=lambda owner: owner[0])
+        for _, index, locate in reversed(self._addresses[max(place - 2, 0) : place]):
+            owner = self.objects.get(index, value)
+            if owner is value or id(owner) not in self.indexes:
+                continue
+            memory = locate(owner)  # asked anew, since a storage may have moved
+            offset = address - memory.address
+            if -size < offset < memory.size:
+                return owner, offset, offset >= 0 and offset + size <= memory.size
+        return None
+
+    def credit(self, value: object, holder: object) -> None:
+        """Name an object after this holder, rather than the one that reached it first."""
+        if id(value) in self.indexes and id(holder) in self.indexes:
+            self.parents[self.indexes[id(value)]] = self.indexes[id(holder)]
+
+    def root(self, index: int) -> str:
+        """The label of the variable through which the object was first reached."""
+        return self._ancestry(index)[0]
+
+    def path(self, index: int) -> str:
+        """How the user would write the object, as far as plain attributes and items lead."""
+        text, chain = self._ancestry(index)
+        above = None
+        for parent, child in itertools.pairwise(chain[:13]):
+            holder = self.objects.get(parent)
+            if attributes(holder) is not self.objects.get(child):
+                if parent not in self._edges:
+                    self._edges[parent] = _edges(holder, attributes(above) is holder)
+                if (edge := self._edges[parent].get(id(self.objects.get(child)))) is None:
+                    break
+                text += edge
+            above = holder
+        return text
+
+    def _ancestry(self, index: int) -> tuple[str, list[int]]:
+        chain: dict[int, None] = {}
+        step: int | str = index
+        while isinstance(step, int) and step not in chain:
+            chain[step] = None
+            step = self.parents.get(step, "")
+        return step if isinstance(step, str) else "", list(chain)[::-1]
+
+
+def _edges(holder: Any, as_attributes: bool) -> dict[int, str]:
+    if is_a(holder, dict):
+        items = dict.items(holder)
+        if as_attributes:
+            return {id(value): f".{key}" for key, value in items}
+        return {id(value): f"[{key!r}]" for key, value in items if type(key) in (str, int)}
+    if type(holder) in (list, tuple, deque):
+        return {id(value): f"[{position}]" for position, value in enumerate(holder)}
+    return _edges(attributes(holder), True)

@@ -1,0 +1,44 @@
+"""Packs objects into a payload, and unpacks one."""
+
+from ipycudaguard.state.graph.decode import Ask, Decoder
+
+Roots = Iterable[tuple[str, Any]]
+
+
+def pack(
+    table: ObjectTable, roots: Roots, blob_file: BlobFile, updated: Sequence[int] = ()
+) -> Payload:
+    """`roots` are labelled values, and `updated` the known objects whose state is sent again."""
+    payload, owners = outline(table, roots, updated)
+    for index in owners:
+        add_bytes(table, index, payload, blob_file)
+    return payload
+
+
+def outline(table: ObjectTable, roots: Roots, updated: Sequence[int]) -> tuple[Payload, list[int]]:
+    """A payload that still lacks its bytes, and the objects that own those."""
+    encoder = Encoder(table)
+    payload = Payload(records=encoder.records, updates=list(updated))
+    for label, value in roots:
+        payload.add(label, encoder.root(label, value))
+    for index in updated:
+        encoder.update(index)
+    encoder.drain()
+    table.owners |= encoder.owners
+    return payload, list(encoder.owners)
+
+
+def add_bytes(table: ObjectTable, index: int, payload: Payload, blob_file: BlobFile) -> bool:
+    """Add an object's bytes, unless the other side has the same."""
+    if blob := blob_file.put(table.memory(index), unless=table.digests.get(index)):
+        payload.blobs[index], table.digests[index] = blob, blob.digest
+    return blob is not None
+
+
+def unpack(
+    table: ObjectTable, payload: Payload, blob_file: BlobFile, ask: Ask | None = None
+) -> tuple[list[Any], list[int]]:
+    """The payload's values, and the indexes of the objects that it built or changed."""
+    decoder = Decoder(table, payload, blob_file, ask)
+    decoder.stage()
+    return decoder.apply(), decoder.built + payload.updates

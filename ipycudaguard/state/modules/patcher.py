@@ -1,0 +1,147 @@
+"""The worker's modules: compared with the kernel's, patched for one cell, then put back."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import importlib.util
+import sys
+import types
+from typing import Any
+
+from ipycudaguard.process.template import import_quietly
+from ipycudaguard.state.modules import patches
+from ipycudaguard.state.modules.provenance import is_user_module
+from ipycudaguard.state.modules.resolver import Resolver
+from ipycudaguard.state.modules.watcher import (
+    MISSING,
+    Fingerprint,
+    ModuleWatcher,
+    Path,
+    fingerprint,
+)
+
+
+class ModulePatcher:
+    def __init__(self) -> None:
+        self.watcher = ModuleWatcher()
+        self._theirs: dict[str, int] = {}
+        self._unreported: set[str] = set()
+        # For this cell: what each slot was given, and what it must get back.
+        self._given: dict[Path, Any] = {}
+        self._undo: dict[Path, Any] = {}
+
+    def refresh(self) -> None:
+        stale = self.watcher.stale()
+        self.watcher.update(stale)
+        self._unreported.update(stale)
+        for name in stale:
+            self.watcher.snapshots[name].digest  # noqa: B018  (so that workers inherit it)
+
+    def compare(
+        self, digests: dict[str, int], files: dict[str, str]) -> Differences:
+        """Import what the kernel has, and describe the modules that then differ from its own."""
+        missing = [name for name in digests if name not in sys.modules]
+        import_quietly(missing)
+        for name, path in files.items():
+            if name not in sys.modules:
+                _load_user_module(name, path)
+        self._theirs |= digests
+        if missing:
+            fresh = [name for name in self.watcher.stale() if not self._is_patched(name)]
+            self.watcher.update(fresh)
+            self._unreported.update(fresh)
+        asked = [n for n in {*digests, *self._unreported} if n in self._theirs]
+        self._unreported.clear()
+        return {
+            name: None if held.digest == self._theirs[name] else held.fingerprints()
+            for name in asked
+            if (held := self.watcher.snapshots.get(name))
+        }
+
+    def patch(self, slots: dict[Path, Any]) -> list[str]:
+        """Apply the kernel's patches. Returns a note for each that would not go in."""
+        problems: list[str] = []
+        for path, value in slots.items():
+            try:
+                self._undo.setdefault(path, patches.read(path))
+                patches.write(path, value)
+                self._given[path] = patches.read(path)
+            except Exception as error:
+                problems.append(note("patch-failed", path=".".join(path), reason=str(error)))
+        return problems
+
+    def changes(self, assigned: list[Path], resolver: Resolver) -> dict[Path, Any]:
+        """The slots that the cell changed and the kernel should follow."""
+        changed: dict[Path, Any] = {}
+        stale = self.watcher.stale()
+        fresh = [name for name in stale if name not in self.watcher.snapshots]
+        for name in set(stale) - set(fresh):
+            for path, old, new in self.watcher.snapshots[name].changes():
+                if path in self._given:
+                    continue
+                resolver.differing.add(path)
+                mark = None if old is MISSING else fingerprint(old)
+                if path in assigned or patches.is_patch(
+                    self.watcher.snapshots[name], path, new, mark
+                ):
+                    changed[path] = new
+                    # What a library did to itself stays, since it may never do it again.
+                    if (
+                        path in assigned
+                        or is_user_module(name)
+                        or patches.by_user(fingerprint(new))
+                    ):
+                        self._undo[path] = old
+        self.watcher.update(fresh)
+        self._unreported.update(fresh)
+        for name in fresh:
+            slots = dict(self.watcher.snapshots[name].slots())
+            mine = [path for path, v in slots.items() if patches.by_notebook(v)]
+            # The kernel's import will not repeat what the cell did after its own.
+            if is_user_module(name):
+                mine += patches.state_slots(slots.items())
+                mine += [path for path, v in slots.items() if fingerprint(v)[0] == "atom"]
+            changed |= {path: slots[path] for path in mine}
+            resolver.differing.update(mine)
+        for path in (*self._given, *assigned):
+            if not _same(value := patches.read(path), self._given.get(path, NotImplemented)):
+                changed[path] = value
+                resolver.differing.add(path)
+        return changed
+
+    def restore(self) -> None:
+        for path, value in reversed(self._undo.items()):
+            with contextlib.suppress(Exception):
+                patches.write(path, value)
+        self._given.clear()
+        self._undo.clear()
+
+    def _is_patched(self, name: str) -> bool:
+        return bool(self._given) and name in self.watcher.snapshots
+
+
+def _same(one: Any, other: Any) -> bool:
+    # A property may make an equal number anew at each read.
+    return one is other or (
+        fingerprint(one)[0] == "atom" and fingerprint(one) == fingerprint(other)
+    )
+
+
+def _load_user_module(name: str, path: str) -> None:
+    """Load a module that `import` cannot. If its file is broken, the kernel's copy fills it."""
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec) if spec else types.ModuleType(name)
+    sys.modules[name], module.__file__ = module, path
+    vars(module)["__builtins__"] = vars(builtins)
+    with contextlib.suppress(Exception, SystemExit):
+        assert spec and spec.loader
+        spec.loader.exec_module(module)
+
+
+def import_quietly(modules: list[str]) -> None:
+    """Import what can be imported. A module that the cell needs will fail again, aloud."""
+    for name in modules:
+        if name not in sys.modules:
+            with contextlib.suppress(Exception, SystemExit):
+                importlib.import_module(name)

@@ -1,0 +1,184 @@
+"""Changes to modules and their classes: which ones are the user's doing, and how they are applied.
+
+The kernel compares its modules with the worker's fresh imports. Much differs that belongs to each
+process alone (caches, handles, flags that say "initialised"), so a difference travels only on
+evidence that it is a patch or a setting.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ipycudaguard.state.graph.kinds import is_a
+from ipycudaguard.state.graph.reducers.registry import look_up
+from ipycudaguard.state.modules.provenance import (
+    COMPILER_GLOBALS,
+    PROCESS_PACKAGES,
+    defining_module,
+    is_user_module,
+    module_dict,
+    package,
+)
+from ipycudaguard.state.modules.resolver import CONTAINERS, Resolver, is_state
+from ipycudaguard.state.modules.watcher import (
+    MISSING,
+    Fingerprint,
+    ModuleSnapshot,
+    Path,
+    fingerprint,
+    peek,
+)
+
+# The compiler patches torch while it runs, and keeps its own record of having done so.
+_COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "triton")
+_SETTER = re.compile(r"(set|enable|disable|use)_")
+_MUTATORS = frozenset(
+    "add append clear discard extend insert pop remove setdefault update".split()  # noqa: SIM905
+)
+
+
+def read(path: Path) -> Any:
+    with contextlib.suppress(AttributeError, ImportError):
+        owner = look_up(*path[:-1])
+        return vars(owner).get(path[-1], MISSING) if is_a(owner, type) else getattr(owner, path[-1])
+    return MISSING
+
+
+def write(path: Path, value: Any) -> None:
+    owner = look_up(*path[:-1])
+    if value is MISSING:
+        with contextlib.suppress(AttributeError):
+            delattr(owner, path[-1])
+    elif read(path) is not value:
+        setattr(owner, path[-1], value)
+
+
+def is_patch(module: ModuleSnapshot, path: Path, value: Any, other: Fingerprint | None) -> bool:
+    """Whether a slot should take `value` in the process where it has the fingerprint `other`."""
+    if path[-1].startswith(COMPILER_GLOBALS) and path[-1] != "__import__":
+        return False
+    if is_user_module(path[0]):
+        return not (is_a(value, types.ModuleType) or (value is MISSING and _is_module(other)))
+    if value is MISSING:
+        return other is not None and by_user(other)
+    sort, origin, _ = mine = fingerprint(value)
+    if by_user(mine) or (other and by_user(other)):
+        return True
+    if sort == "code":
+        origins = (path[0], origin, other[1] if other else "")
+        if any(package(name) in PROCESS_PACKAGES or name.startswith(_COMPILER) for name in origins):
+            return False
+        # A name that is new to a module is a lazy import's cache.
+        return other[0] == "code" or not path[-1].startswith("_") if other else len(path) > 2
+    if sort == "atom" and other and other[0] == "atom":
+        if not path[-1].startswith("_") and (len(path) > 2 or path[-1].isupper()):
+            return True
+        return len(path) == 2 and any(map(_SETTER.match, module.writers(path[1])))
+    return False
+
+
+def _is_module(mark: Fingerprint | None) -> bool:
+    return mark is not None and mark[0] == "module"
+
+
+def by_user(mark: Fingerprint) -> bool:
+    return mark[1] == "__main__" or is_user_module(mark[1]) or "'__main__'" in repr(mark[2])[:2000]
+
+
+def by_notebook(value: Any) -> bool:
+    sort, origin, _ = fingerprint(value)
+    return origin == "__main__" and sort != "atom"
+
+
+def user_imports(name: str) -> list[str]:
+    """One of the user's modules, and the others of theirs that it uses."""
+    found = [name]
+    for module in found:
+        for value in list(module_dict(sys.modules[module]).values()):
+            other = value.__name__ if is_a(value, types.ModuleType) else defining_module(value)
+            if other not in found and is_user_module(other):
+                found.append(other)
+    return found
+
+
+def state_slots(slots: Iterable[tuple[Path, Any]]) -> list[Path]:
+    """The slots of the user's own module that always travel, since they may have been mutated."""
+    return [
+        path
+        for path, value in slots
+        if is_state(value)
+        and not path[-1].startswith(COMPILER_GLOBALS)
+        and not (len(path) > 2 and _is_machinery(path))
+    ]
+
+
+def _is_machinery(path: Path) -> bool:
+    """Tables that `dataclass`, `Enum` or `Generic` derive from the class's definition."""
+    return path[-1].startswith("_") and (
+        path[-1].endswith("_") and type(peek(path)) is not types.FunctionType
+    )
+
+
+# A dotted name that a cell assigns to, and whether it changes the content instead.
+Target = tuple[tuple[str, ...], bool]
+
+
+@functools.lru_cache(maxsize=4096)
+def targets(source: str) -> frozenset[Target]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        return frozenset()
+    found: list[tuple[ast.expr, bool]] = []
+    for node in nodes:
+        match node:
+            case ast.Attribute(ctx=ast.Store() | ast.Del()):
+                found.append((node, False))
+            case ast.Subscript(value=holder, ctx=ast.Store() | ast.Del()):
+                found.append((holder, True))
+            case ast.Call(func=ast.Attribute(value=holder, attr=method)) if method in _MUTATORS:
+                found.append((holder, True))
+            case ast.Call(func=ast.Name("setattr"), args=[owner, ast.Constant(str(name)), _]):
+                found.append((ast.Attribute(owner, name), False))
+    return frozenset((names, inside) for node, inside in found if (names := _dotted(node)))
+
+
+def _dotted(node: ast.expr) -> tuple[str, ...]:
+    if isinstance(node, ast.Attribute) and (names := _dotted(node.value)):
+        return (*names, node.attr)
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def assigned(
+    wanted: Iterable[Target], namespace: dict[str, Any], resolver: Resolver
+) -> Iterator[Target]:
+    """The library slots among the targets. Library containers among them become carried."""
+    for (variable, *attributes), inside in wanted:
+        if variable not in namespace or is_user_module(defining_module(namespace[variable])):
+            continue
+        value = namespace[variable]
+        if is_a(value, types.ModuleType) and is_user_module(value.__name__):
+            continue
+        root = resolver.name(value) or resolver.watcher.index.get(id(value))
+        if root and peek(root) is not value:
+            continue
+        if root and package(root[0]) not in PROCESS_PACKAGES:
+            if inside:
+                resolver.carry(container := peek((*root, *attributes)))
+                if id(container) in resolver.carried:
+                    yield resolver.carried[id(container)], True
+                elif type(container) in CONTAINERS:  # the library may rebind it, so it has no name
+                    yield (*root, *attributes), False
+            elif attributes and _exists((*root, *attributes[:-1])):
+                yield (*root, *attributes), False
+
+
+def _exists(path: Path) -> bool:
+    return len(path) == 1 or read(path) is not MISSING

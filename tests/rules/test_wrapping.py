@@ -1,0 +1,242 @@
+"""Checks change nothing but a bad launch, and leave PyTorch as they found it."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from diagnose import forks
+from diagnose.cells import DEVICE, cpu_only
+from ipycudaguard.diagnose.checker import checking
+from ipycudaguard.report import GuardError
+from ipycudaguard.rules.launch import targets
+from ipycudaguard.rules.ops import RULES
+from ipycudaguard.rules.rule import Rule
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def table():
+    return torch.arange(12.0, device=DEVICE).reshape(4, 3)
+
+
+def index(*values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def model(weight, ids):
+    rows = F.embedding(ids, weight) + weight[ids] @ weight[:3]
+    return F.cross_entropy(rows, ids % 3) + F.one_hot(ids, 4).sum()
+
+
+def registrations():
+    return [torch._C._dispatch_dump(target.op.name()) for target in targets()]
+
+
+def test_contexts_nest_and_leave_no_trace():
+    before, booked = registrations(), set(torch.library._impls)
+    outer, inner = checking(), checking()
+    outer.__enter__()
+    with inner, inner:
+        assert all(now != then for now, then in zip(registrations(), before, strict=True))
+    inner.__enter__()
+    outer.__exit__(None, None, None)  # as when two threads leave out of order
+    with pytest.raises(GuardError):
+        table()[index(4)]
+    inner.__exit__(None, None, None)
+    assert registrations() == before and torch.library._impls == booked
+
+
+def test_each_op_is_wrapped_at_the_cuda_key():
+    wrapped = {target.name for target in targets() if "CUDA" in target.key or "Comp" in target.key}
+    ruled = {name for rule in RULES for name in rule.ops.split()}
+    assert wrapped == (ruled if torch.version.cuda else wrapped & ruled)
+    with checking():
+        for target in targets():
+            assert f"\n{target.key}" in torch._C._dispatch_dump(target.op.name())
+
+
+def test_an_op_that_this_torch_lacks_is_skipped():
+    rule = Rule("no_such_op gather.no_such_overload gather", "", "", lambda a, cuda: [])
+    assert {target.name for target in targets((rule,))} == {"gather"}
+
+
+def test_another_override_keeps_working_beneath():
+    original, calls = torch.library.get_kernel("aten::take", DEVICE.upper()), []
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")
+        theirs = lambda *args: calls.append(1) or original.call_boxed(*args)  # noqa: E731
+        library.impl("take", theirs, DEVICE.upper(), with_keyset=True)
+        with checking():
+            table().take(index(1))
+        table().take(index(1))
+    assert calls == [1, 1]
+
+
+def test_every_thread_is_checked():
+    caught = []
+
+    def work():
+        with pytest.raises(GuardError) as error:
+            table()[index(4)]
+        caught.append(error.value.report.offender.seen)
+
+    with checking():
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    assert caught == [[4, 4]]
+
+
+def test_a_stopped_write_changes_nothing():
+    x = table()
+    with pytest.raises(GuardError), checking():
+        x[index(0, 4)] = -1.0
+    assert torch.equal(x, table())
+
+
+def in_autocast():
+    with torch.autocast(DEVICE, torch.bfloat16):
+        return model(table(), index(1, 3))
+
+
+def in_inference_mode():
+    with torch.inference_mode():
+        return model(table(), index(1, 3))
+
+
+def with_fake_tensors():
+    with FakeTensorMode():
+        return repr(F.one_hot(torch.ones(4, 3).long()[torch.tensor([9])], 1))
+
+
+def compiled_with_a_break():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return graph
+
+    @torch.compile(backend=backend)
+    def function(weight, ids):
+        picked = weight[ids.repeat_interleave(ids)]  # its shape depends on data, so it runs eagerly
+        return model(weight, ids) + picked.sum()
+
+    torch.compiler.reset()
+    return function(table(), index(1, 3)).item(), graphs
+
+
+def seen_by_modes():
+    calls = []
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            calls.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    weight, ids = table(), index(1, 3)
+    with Ops():
+        model(weight, ids)
+    if DEVICE == "cpu":  # the simulator's own kernels are Python
+        with Functions():
+            model(weight, ids)
+    return calls
+
+
+def sampled():
+    torch.manual_seed(0)
+    return (
+        torch.multinomial(table(), 2),
+        torch.bernoulli(table() / 12),
+        torch.rand(2, device=DEVICE),
+    )
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda: model(table(), index(1, 3)[:0]),
+        lambda: model(table().to("meta"), index(9).to("meta")),
+        lambda: torch.vmap(model, (None, 0))(table(), index([1, 3], [0, 2])),
+        lambda: torch.func.grad(model)(table(), index(1, 3)),
+        lambda: torch.func.functionalize(model)(table(), index(1, 3)),
+        lambda: torch.compile(model, backend="aot_eager", fullgraph=True)(table(), index(1, 3)),
+        lambda: [n.kind() for n in torch.jit.trace(model, (table(), index(1, 3))).graph.nodes()],
+        in_autocast,
+        in_inference_mode,
+        with_fake_tensors,
+        compiled_with_a_break,
+        seen_by_modes,
+        sampled,
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_and_modes_behave_as_without_checks(work):
+    with checking():
+        checked = work()
+    assert repr(checked) == repr(work())
+
+
+def test_a_fault_under_vmap_is_stopped():
+    with pytest.raises(GuardError, match="Index 7"), checking():
+        torch.vmap(lambda ids: F.embedding(ids, table()))(index([1, 2], [0, 7]))
+
+
+@cpu_only
+def test_a_passing_check_waits_once_and_steps_aside_for_graph_capture():
+    program = """
+        import json, simcuda, torch
+        from torch.nn import functional as F
+        from ipycudaguard.diagnose.checker import checking
+        x, i = torch.rand(4, 4, device="cuda"), torch.tensor([0, 1, 3, 2], device="cuda")
+        calls = (
+            lambda: F.embedding(i, x), lambda: x[i, i], lambda: x.index_put((i,), x),
+            lambda: F.cross_entropy(x, i), lambda: F.binary_cross_entropy(x, x),
+            lambda: F.one_hot(i, 4), lambda: x.multinomial(1), lambda: x.bernoulli(),
+            lambda: F.embedding_bag(i, x, i[:2]), lambda: x.masked_scatter(x > 0.5, x),
+        )
+        def waits():
+            counts = []
+            for call in calls:
+                call()  # the allocator's first requests are not the check's
+                i.add_(0)  # or its values would be remembered
+                before = simcuda.waits()
+                call()
+                counts.append(simcuda.waits() - before)
+            return counts
+        plain = waits()
+        with checking():
+            checked = waits()
+            calls = calls[:6]  # the simulator cannot draw random numbers in a capture
+            simcuda.claim_capture(True)
+            capturing = waits()
+        print(json.dumps([plain, checked, capturing]))
+    """
+    plain, checked, capturing = forks.output(program, "simulated")
+    assert checked == [count + 1 for count in plain]
+    assert capturing == plain[:6]
+
+
+@cpu_only
+def test_importing_and_checking_leave_the_driver_untouched():
+    program = """
+        import json, simcuda, torch
+        from ipycudaguard.compat import cpu_mapping
+        from ipycudaguard.diagnose import checker
+        from ipycudaguard.diagnose import crash, errors, sanitizer, trace
+        try:
+            with checker.checking():
+                torch.ones(3)[torch.tensor([3])]
+        except IndexError as error:
+            print(json.dumps([error.report.gpu, errors.context_error(), simcuda.driver_touched()]))
+    """
+    assert forks.output(program, "simulated") == ["unused", None, False]
