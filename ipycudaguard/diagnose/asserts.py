@@ -74,6 +74,7 @@ def _where(text: str) -> tuple[str, str, str]:
 
 
 _INDEX = "An index is out of range"
+_COMPILED_NAN = "NaN or Inf found"
 _MEANINGS = (
     (r"srcIndex < srcSelectDimSize", f"{_INDEX} in an embedding or `index_select`"),
     (r"vectorized gather kernel", f"{_INDEX} in an embedding, `gather` or `x[index]`"),
@@ -118,7 +119,7 @@ _MEANINGS = (
         "The offsets of a grouped matmul are invalid",
     ),
     (r"!isnan\((data|tailPtr)", "A tensor given to an NCCL collective holds NaN"),
-    (r"NaN or Inf found", "A compiled kernel met NaN or infinity"),
+    (_COMPILED_NAN, "A compiled kernel met NaN or infinity"),
     (r"overflow detected", "Integer arithmetic overflowed in a Triton kernel"),
     (r"outputSliceSize", "`topk` failed a check of its own workings"),
     (
@@ -128,6 +129,11 @@ _MEANINGS = (
     ),
 )
 _COMPILED = re.compile(r"index out of bounds: .*?(?: < (?P<size>\d+)L*)?$")
+
+
+def is_compiled(condition: str) -> bool:
+    """Whether this is a check that `torch.compile` writes into its kernels."""
+    return bool(_COMPILED.search(condition)) or _COMPILED_NAN in condition
 
 
 def meaning(condition: str) -> str | None:

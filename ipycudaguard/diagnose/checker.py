@@ -20,7 +20,7 @@ from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.diagnose.launch_report import FaultContext, explain
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.report import GuardError, Report, latest
-from ipycudaguard.rules.counters import log
+from ipycudaguard.log import log
 from ipycudaguard.rules.launch import Fault
 from ipycudaguard.rules.requirement import CHUNK
 from ipycudaguard.rules.rule import Errors
@@ -89,7 +89,7 @@ def _report_on(context: FaultContext) -> Report:
         headline = f"`{fault.op}` was given a bad value in its `{fault.requirement.argument}`"
         report = Report(fault.requirement.kind, headline, op=fault.op)
         frames.locate(report, context.stack, context.scope)
-        report.notes.append(f"The rest of the report failed with `{summary(error)}`.")
+        report.notes.append(note("report-failed", reason=summary(error)))
         return report
 
 
@@ -134,9 +134,9 @@ class checking:
         report = find_report(error) if error else None
         if error and report and self._scope.filename is None:
             latest.put(report)
-            for note in script.details(report):
-                if note not in getattr(error, "__notes__", ()):
-                    error.add_note(note)
+            for line in script.details(report):
+                if line not in getattr(error, "__notes__", ()):
+                    error.add_note(line)
 
     def __call__(self, function: F) -> F:
         return cast(F, decorated(function, functools.partial(checking, self._scope)))

@@ -71,33 +71,41 @@ def operand(name: str, value: Any) -> Operand:
     return Operand(name, type=kind, summary=summary)
 
 
-def line_operands(
-    stack: list[FrameCopy], scope: Scope, names: Names, tensors_only: bool
-) -> list[Operand]:
-    return [operand(*pair) for pair in line_values(stack, scope, names, tensors_only)]
+class LineValue(NamedTuple):
+    """A value that a failed line uses. `function` is empty where the name alone finds it."""
+
+    name: str
+    function: str
+    value: Any
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} in {self.function}" if self.function else self.name
 
 
 def line_values(
     stack: list[FrameCopy], scope: Scope, names: Names, tensors_only: bool
-) -> list[tuple[str, Any]]:
+) -> list[LineValue]:
     """Those of the cell's line, then of the innermost line of the user's, then of the innermost."""
     main = cell_frame(stack, scope)
     inner = next((place for place in reversed(stack) if place.user), None)
-    found: dict[str, Any] = {}
+    found: dict[str, LineValue] = {}
     listed: set[int] = set()
     for place in {id(p): p for p in (main, inner, *stack[-1:]) if p}.values():
         for name, value in itertools.chain.from_iterable(map(_opened, syntax.operands(place))):
             tensor = is_a(value, Tensor)
             if not tensor and (tensors_only or not place.user or is_a(value, (Module, *_CODE))):
                 continue
+            entry = LineValue(name, "", value)
             if place is not main:
                 if tensor and id(value) in listed and not name.endswith("]"):
                     continue
-                known = names.of(value) if tensor else None
-                name = known if known and "." in known else f"{name} in {place.function}"
+                known = (tensor and names.of(value)) or ""
+                function = "" if "." in known else place.function
+                entry = LineValue(name if function else known, function, value)
             listed.add(id(value))
-            found.setdefault(name, value)
-    return list(found.items())[:MOST_OPERANDS]
+            found.setdefault(entry.label, entry)
+    return list(found.values())[:MOST_OPERANDS]
 
 
 def _opened(pair: tuple[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -28,6 +28,12 @@ _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first
 _FRAME = re.compile(r'^  File "([^\0\n]*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u(?!00|d[89a-f])[0-9a-f]{4}|U000[1-9a-f][0-9a-f]{4})")
 _MOST_DUMP = 1 << 20
+# What glibc prints as it aborts, by the code of our hint for it.
+_HEAP_ERRORS = {
+    "heap/double-free": "double free",
+    "heap/invalid-pointer": r"(free|munmap_chunk|realloc)\(\): invalid pointer",
+    "heap/corrupted": r"corrupted|(malloc|free|realloc)\w*\(\): ",
+}
 
 
 def record_crashes(fd: int) -> None:
@@ -48,7 +54,7 @@ def explain_death(
         name = next((real for words, real in _BANNERS.items() if _BANNER + words in dump), name)
     report = Report("crash", f"The process exited with status {returncode}", signal=name)
     log.annotate(report)
-    said = report.message.splitlines()[-1].removeprefix("what():").strip() if report.message else ""
+    said = _last_words(report)
     if name in _FATAL:
         report.headline = f"{_FATAL[name]} ({name})" + (f": {said[:200]}" if said else "")
     elif name == "SIGKILL" and out_of_memory:
@@ -61,9 +67,9 @@ def explain_death(
         stack = _stack(dump, scope)
         frames.locate(report, stack, scope)
         report.native_stack = native_frames(dump)
-    if compiled := asserts.meaning(said) if "index out of bounds: " in said else None:
-        report.headline = f"{compiled} ({name})"
-    report.hints = [hint for rule in _HINTS if (hint := rule(report, stack, scope))]
+    if asserts.is_compiled(said):
+        report.headline = f"{asserts.meaning(said)} ({name})"
+    report.hints = list(ask((_bad_free, _compiled, _read_only), report, report, stack, scope))
     return report
 
 
@@ -71,6 +77,10 @@ def explain_timeout(headline: str, dump: str, scope: Scope) -> Report:
     report = Report("timeout", headline)
     frames.locate(report, _stack(dump[-_MOST_DUMP:], scope), scope)
     return report
+
+
+def _last_words(report: Report) -> str:
+    return report.message.splitlines()[-1].removeprefix("what():").strip() if report.message else ""
 
 
 def _signal_name(number: int) -> str:
@@ -110,26 +120,16 @@ def _unescape(text: str) -> str:
 
 def _bad_free(report: Report, stack: list[FrameCopy], scope: Scope) -> Hint | None:
     said = report.message or ""
-    if "double free" in said:
-        cause = "The C library found a block freed twice, or its records of one overwritten."
-    elif re.search(r"(free|munmap_chunk|realloc)\(\): invalid pointer", said):
-        cause = "Native code freed a pointer that the C library never gave out."
-    elif re.search(r"corrupted|(malloc|free|realloc)\w*\(\): ", said):
-        cause = "The C library found its heap overwritten. The write may be on an earlier line."
-    else:
-        return None
-    return Hint("heap", cause, "%cudaguard replay --sanitizer")
+    found = (code for code, pattern in _HEAP_ERRORS.items() if re.search(pattern, said))
+    return hint(code, REPLAY_SANITIZER) if (code := next(found, None)) else None
 
 
 def _compiled(report: Report, stack: list[FrameCopy], scope: Scope) -> Hint | None:
     # When two threads throw at once, the process can abort before either has said why.
     in_inductor = any("/_inductor/" in frame.file for frame in report.stack)
-    if "compiled kernel" not in report.headline and not (
-        in_inductor and report.signal == "SIGABRT"
-    ):
-        return None
-    cause = "Checks cannot see into a compiled kernel. Run eagerly, they name the value."
-    return Hint("compiled", cause, "%cudaguard replay --cpu")
+    if asserts.is_compiled(_last_words(report)) or (in_inductor and report.signal == "SIGABRT"):
+        return hint("compiled", REPLAY_CPU)
+    return None
 
 
 def _read_only(report: Report, stack: list[FrameCopy], scope: Scope) -> Hint | None:
@@ -143,9 +143,5 @@ def _read_only(report: Report, stack: list[FrameCopy], scope: Scope) -> Hint | N
     for name in re.findall(r"(?:from_numpy|as_tensor)\((\w+)", cell):
         array = scope.namespace.get(name)
         if is_a(array, numpy.ndarray) and not array.flags.writeable:  # type: ignore[union-attr]
-            cause = f"The line writes in place, and a tensor shares the read-only array `{name}`."
-            return Hint("read-only", cause, f"torch.from_numpy({name}.copy())")
+            return hint("read-only", f"torch.from_numpy({name}.copy())", name=name)
     return None
-
-
-_HINTS = (_bad_free, _compiled, _read_only)

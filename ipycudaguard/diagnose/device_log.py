@@ -132,9 +132,7 @@ def _explain_assert(report: Report) -> None:
         report.headline = f"{kernel} failed its assert `{first.condition[:200]}` on the GPU"
     if report.hints or report.replay or report.trace:
         return
-    if first and "compiled kernel" in (first.meaning or ""):
-        cause = "Checks cannot see into a compiled kernel. Run eagerly, they name the value."
-        report.hints.append(Hint("compiled", cause, "%cudaguard replay --cpu"))
+    if first and asserts.is_compiled(first.condition):
+        report.hints.append(hint("compiled", REPLAY_CPU))
     elif first is None or first.meaning is None:
-        cause = "No check knows this kernel. A trace shows the range of each of its operands."
-        report.hints.append(Hint("unknown-kernel", cause, "%cudaguard replay --trace"))
+        report.hints.append(hint("unknown-kernel", REPLAY_TRACE))

@@ -75,59 +75,49 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
     report = Report("device", next(known, f"The GPU failed: {sticky}"), message=sticky)
     with torch._C.DisableTorchFunction():
         names = add_context(report, stack, scope)
-        report.tensors = line_operands(stack, scope, names, tensors_only=True)
+        values = line_values(stack, scope, names, tensors_only=True)
+        report.tensors = [operand(value.label, value.value) for value in values]
     devices = (t.device for t in report.tensors if t.device and t.device.startswith("cuda"))
     report.device = next(devices, "cuda")
     if stack and stack[-1].globals.get("__name__") == "torch.nn.functional":
         report.op = stack[-1].function
     if exceptions.first_line(first) != sticky:
-        report.notes.append(
-            f"The exception said `{exceptions.first_line(first)}`. That was a symptom: "
-            "the context was already dead."
-        )
+        report.notes.append(note("symptom", said=exceptions.first_line(first)))
     if report.line is None:
-        report.notes.append("The error surfaced only after the cell's last line had run.")
+        report.notes.append(note("after-last-line"))
     elif os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
-        report.notes.append(
-            "Launches did not block, so this line may be innocent: the failed kernel can be "
-            "an earlier one."
-        )
+        report.notes.append(note("not-blocking"))
     return report
 
 
 def explain_error(error: BaseException, scope: Scope) -> Report:
     report = Report("error", exceptions.summary(error), message=exceptions.text(error) or None)
     stack = frames.places(frames.of_traceback(error.__traceback__), scope)
-    with torch._C.DisableTorchFunction():
+    with pytorch.no_torch_function():
         names = add_context(report, stack, scope)
-        report.tensors = line_operands(stack, scope, names, tensors_only=False)
+        values = line_values(stack, scope, names, tensors_only=False)
+        report.tensors = [operand(value.label, value.value) for value in values]
+        said = exceptions.first_line(error)
+        report.hints = list(ask((_tuple_for_tensor, _mixed_devices), report, values, said))
     devices = sorted({t.device for t in report.tensors if t.device and t.type == "Tensor"})
     report.device = devices[-1] if devices else None
-    said = exceptions.first_line(error)
-    found = (_tuple_for_tensor(report.tensors, said), _mixed_devices(report.tensors, said))
-    report.hints = [hint for hint in found if hint]
     return report
 
 
-def _tuple_for_tensor(operands: list[Operand], said: str) -> Hint | None:
-    for found in operands if "tuple" in said else ():
-        name, _, function = found.name.partition(" in ")
-        holds_tensor = any(other.name.startswith(f"{name}[0]") for other in operands)
-        if found.type == "tuple" and holds_tensor:
-            cause = f"`{name}` is a tuple that holds a tensor, not a tensor."
-            if function.endswith("backward"):
-                cause += " `ctx.saved_tensors` is a tuple even when one tensor was saved."
-            single = found.summary == "1 item"
-            return Hint("tuple-for-tensor", cause, f"({name},) = {name}" if single else None)
+def _tuple_for_tensor(values: list[LineValue], said: str) -> Hint | None:
+    for name, function, value in values if "tuple" in said else ():
+        if type(value) is tuple and any(other.name.startswith(f"{name}[0]") for other in values):
+            code = "tuple-for-tensor/saved" if function.endswith("backward") else "tuple-for-tensor"
+            return hint(code, f"({name},) = {name}" if len(value) == 1 else None, name=name)
     return None
 
 
-def _mixed_devices(operands: list[Operand], said: str) -> Hint | None:
-    on_host = [t for t in operands if t.device == "cpu" and t.type == "Tensor" and t.shape]
-    on_device = [t for t in operands if t.device not in ("cpu", None)]
+def _mixed_devices(values: list[LineValue], said: str) -> Hint | None:
+    tensors = [(v, operand(v.label, v.value)) for v in values if is_a(v.value, torch.Tensor)]
+    on_host = [value.name for value, tensor in tensors if tensor.device == "cpu" and tensor.shape]
+    on_device = [tensor for _, tensor in tensors if tensor.device != "cpu"]
     if "same device" not in said or len(on_host) != 1 or not on_device:
         return None
-    stray, other = on_host[0], on_device[0]
-    name = stray.name.partition(" in ")[0]
-    cause = f"`{name}` is on the CPU, and `{other.name}` is on {other.device}."
-    return Hint("mixed-devices", cause, f'{name} = {name}.to("{other.device}")')
+    name, other = on_host[0], on_device[0]
+    fix = f'{name} = {name}.to("{other.device}")'
+    return hint("mixed-devices", fix, name=name, other=other.name, device=other.device)

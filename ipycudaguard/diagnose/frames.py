@@ -133,7 +133,7 @@ def locate(report: Report, stack: list[FrameCopy], scope: Scope) -> None:
     shown = stack
     if len(stack) > _MOST_FRAMES:
         shown = stack[: _MOST_FRAMES // 2] + stack[-_MOST_FRAMES // 2 :]
-        report.notes.append(f"The stack leaves out {len(stack) - len(shown)} frames in its middle.")
+        report.notes.append(note("stack-cut", count=len(stack) - len(shown)))
     report.stack = [place.frame() for place in shown]
     if place := cell_frame(stack, scope):
         report.line = place.line

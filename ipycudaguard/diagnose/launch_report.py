@@ -69,10 +69,9 @@ def explain(context: FaultContext) -> Report:
     )
     report.notes += _location_notes(context)
     if requirement.exempt is not None and requirement.role == "class":
-        report.notes.append(f"The label {requirement.exempt} is also allowed: the loss skips it.")
-    with _optional(report, "hints"):
-        evidence = Evidence(report, fault, requirement, names, context.stack, context.backward)
-        report.hints = hints_for(evidence)
+        report.notes.append(note("exempt-label", label=requirement.exempt))
+    evidence = Evidence(report, fault, requirement, names, context.stack, context.backward)
+    report.hints = hints_for(evidence)
     return report
 
 
@@ -80,15 +79,15 @@ def _location_notes(context: FaultContext) -> Iterator[str]:
     """What the marked line alone does not tell."""
     place = cell_frame(context.stack, context.scope)
     if context.backward:
-        yield f"It happened during backward, in `{context.backward}`."
+        yield note("in-backward", node=context.backward)
     if context.thread:
-        yield f"It happened in the thread `{context.thread}`."
+        yield note("in-thread", name=context.thread)
     if place and place.elsewhere:
-        yield f"Line {place.line} is only where the thread that started it was at that moment."
+        yield note("line-of-starter", line=place.line)
     elif place and editor.magic_call(place):
         inner = [other for other in context.stack if other.user][-1].frame()
         if inner.file != place.file and inner.source:
-            yield f"In `{inner.file}` it is line {inner.line}: `{inner.source}`."
+            yield note("line-in-file", file=inner.file, line=inner.line, source=inner.source)
 
 
 @contextmanager
@@ -97,7 +96,8 @@ def _optional(report: Report, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        report.notes.append(f"The search for {what} failed with {type(error).__name__}.")
+        log.warning("The search for %s failed.", what, exc_info=error)
+        report.notes.append(note("search-failed", what=what, error=type(error).__name__))
 
 
 def _tensors(fault: Fault) -> list[tuple[str, Tensor]]:
@@ -130,7 +130,7 @@ def _library_name(tensor: Tensor, stack: list[FrameCopy], report: Report) -> str
             continue
         for name, value in place.locals.items():
             if value is tensor:
-                report.notes.append(f"`{name}` is a library's variable, in `{place.function}`.")
+                report.notes.append(note("library-variable", name=name, function=place.function))
                 return name
     return None
 

@@ -35,7 +35,7 @@ class Tool:
     options: tuple[str, ...]
     environment: dict[str, str]
     install: str
-    caveat: str | None = None
+    caveat: str | None = None  # The code of a note that each of its reports carries.
 
     def _program(self) -> str | None:
         toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
@@ -64,28 +64,26 @@ class Tool:
         findings = list(filter(None, trimmed))
         relevant = [block for block in findings if not _is_noise(block)]
         relevant.sort(key=lambda block: block[0].startswith(_CONSEQUENCE))
-        for hint in report.hints:
-            if hint.fix == "%cudaguard replay --sanitizer":  # which is what this is
-                hint.fix = None
+        drop_fix(report, REPLAY_SANITIZER)
         if self.caveat:
-            report.notes.append(self.caveat)
+            report.notes.append(note(self.caveat))
         if noise := len(findings) - len(relevant):
-            report.notes.append(f"Findings left out, in the loader and closed libraries: {noise}.")
+            report.notes.append(note("sanitizer-noise", count=noise))
         if not relevant:
-            report.notes.append(f"`{self.name}` found no invalid use of memory.")
+            report.notes.append(note("sanitizer-clean", tool=self.name))
             return False
         first = relevant[0]
         facts = [line.strip()[:300] for line in first if not _FRAME.match(line)]
         facts = [fact for fact in facts if not fact.startswith("Saved host backtrace")]
         report.native_stack = _fold(_frames(first))
-        where = next((f for f in report.native_stack if not _CHECKER.search(f)), "")
+        where = next((f for f in _frames(first) if not _CHECKER.search(f)), "")
         report.headline = f"{self.name}: {facts[0]}"
-        if where and not where.startswith("the Python"):
+        if where and not _INTERPRETER.search(where):
             report.headline += f", in `{where[:120]}`"
         report.message = "\n".join(facts[:6])
         report.log = "\n".join(_fold([line[:300] for line in first]))
         if len(relevant) > 1:
-            report.notes.append(f"Later findings left out: {len(relevant) - 1}.")
+            report.notes.append(note("sanitizer-more", count=len(relevant) - 1))
         return True
 
 
@@ -101,7 +99,7 @@ COMPUTE_SANITIZER = Tool(
     # Inside one cached block, a read past a tensor's end would look valid.
     {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     "It comes with the CUDA Toolkit, or with `conda install -c conda-forge cuda-sanitizer-api`.",
-    "Support for `compute-sanitizer` is untried: it has not yet run on a real GPU.",
+    "sanitizer-untried",
 )
 
 

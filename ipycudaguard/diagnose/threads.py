@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ipycudaguard.report import Report
 
-_ENDED = "The thread has ended. If the cell is still waiting for it, interrupt the cell."
 
 
 def report_of(error: BaseException | None) -> Report | None:
@@ -30,8 +29,7 @@ def showing_thread_faults(show: Callable[[Report], object]) -> Iterator[None]:
 
     def hook(ending: threading.ExceptHookArgs) -> None:
         report = report_of(ending.exc_value) if active and os.getpid() == pid else None
-        if report and _ENDED not in report.notes:  # else a hook above this one has shown it
-            report.notes.append(_ENDED)
+        if report and add_once(report, "thread-ended"):  # Or a hook above this one has shown it.
             show(report)
         # The report replaces Python's traceback. The user's own hook still hears of the error.
         if not report or previous is not threading.__excepthook__:

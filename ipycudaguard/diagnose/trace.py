@@ -84,9 +84,7 @@ class Trace:
             report.trace = self._fault[1]
         for tensor in report.tensors if report.kind == "device" else ():
             tensor.seen = tensor.seen or self._recalled.get(tensor.name)
-        for hint in report.hints:
-            if hint.fix == "%cudaguard replay --trace":  # which is what this is
-                hint.fix = None
+        drop_fix(report, REPLAY_TRACE)
 
     def observe(self, error: checker.StoppedLaunch, context: FaultContext) -> None:
         with unchecked():
@@ -113,8 +111,8 @@ class Trace:
         """
         with unchecked():
             stack = frames.places(frames.of_traceback(error.__traceback__), self._scope)
-            for name, value in line_values(stack, self._scope, Names(stack, self._scope), True):
-                self._recalled[name] = values.seen(self._lineage.recorded_extent(value))
+            for used in line_values(stack, self._scope, Names(stack, self._scope), True):
+                self._recalled[used.label] = values.seen(self._lineage.recorded_extent(used.value))
 
     def launch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, schema = func.overloadpacket.__name__, getattr(func, "_schema", None)
@@ -222,7 +220,7 @@ class Trace:
         op = str(func.overloadpacket).removeprefix("aten.")
         report = Report("device", f"`{op}` failed on the GPU", op=op, gpu="usable")
         report.device = next(str(tensor.device) for _, tensor in operands if tensor.is_cuda)
-        report.notes.append("The replay stopped just before that launch, to read its operands.")
+        report.notes.append(note("stopped-before-launch"))
         names = add_context(report, checker.current_stack(self._scope), self._scope)
         operands = operands[:MOST_OPERANDS]
         for argument, tensor in operands:
@@ -243,11 +241,8 @@ class Trace:
             if not extent or not sizes or (extent[0] >= 0 and extent[1] < max(sizes)[0]):
                 continue
             size, table = max(sizes)
-            cause = (
-                f"`{found.name}` runs from {extent[0]} to {extent[1]}, and `{table}` has {size} "
-                f"rows. If it indexes them, it must stay within 0 to {size - 1}."
-            )
-            report.hints.append(Hint("index-range", cause))
+            facts = {"low": extent[0], "high": extent[1], "size": size, "last": size - 1}
+            report.hints.append(hint("index-range", None, name=found.name, table=table, **facts))
             report.trace = self._lineage.steps(Requirement(found.name, tensor, 0, size - 1, ""))
             return
 

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from ipycudaguard.report.model import Hint
+from ipycudaguard.report.model import Hint, Report
 
 REPLAY_TRACE, REPLAY_CPU = "%cudaguard replay --trace", "%cudaguard replay --cpu"
 REPLAY_SANITIZER = "%cudaguard replay --sanitizer"
@@ -41,3 +41,17 @@ def hint(code: str, fix: str | None = None, /, **fields: Any) -> Hint:
 def code_of(text: str) -> str | None:
     """None for a note that was read from JSON, which keeps only the text."""
     return text.code if isinstance(text, Note) else None
+
+
+def drop_fix(report: Report, command: str) -> None:
+    """The report of a replay must not advise the command that has just been run."""
+    for found in report.hints:
+        if found.fix == command:
+            found.fix = None
+
+
+def add_once(report: Report, code: str) -> bool:
+    """Add a note that has no fields. Returns False if the report has it already."""
+    if missing := code not in map(code_of, report.notes):
+        report.notes.append(note(code))
+    return missing

@@ -161,7 +161,8 @@ class Report:
     version: int = VERSION
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        # The round trip leaves only plain types, which a note with its code is not.
+        return dict(json.loads(json.dumps(dataclasses.asdict(self))))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Report:

@@ -34,4 +34,7 @@ _HINTS = (
 
 
 def hints_for(evidence: Evidence) -> list[Hint]:
-    return next(([hint] for rule in _HINTS if (hint := rule(evidence))), [])
+    """The user's own hints know the user's data, so all of them are given, ahead of ours."""
+    report, arguments = evidence.report, evidence.fault.arguments
+    found = list(ask(extensions.registered("hint").values(), report, report, arguments))
+    return found + list(itertools.islice(ask(_HINTS, report, evidence), 1))

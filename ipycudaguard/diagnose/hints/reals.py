@@ -18,7 +18,6 @@ _MOST_NODES = 20_000
 _CAST_NAN = (-(2**63), -(2**31))  # what NaN becomes as an integer on x86
 _RAW_SCORES = ("Addmm", "Mm", "Bmm", "Convolution", "Mv", "Dot")
 _RESHAPES = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Reshape", "Select", "Slice", "Clone")
-_TRACE = "%cudaguard replay --trace"
 
 
 def _weights(e: Evidence, tensor: Tensor) -> list[Tensor]:
@@ -65,47 +64,39 @@ def _scores_beside(e: Evidence, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
 def not_finite(e: Evidence) -> Hint | None:
     tensor = e.fault.requirement.tensor
     if e.indexes and any(value in _CAST_NAN for value in e.bad_values):
-        cause = f"{min(map(int, e.bad_values))} is what NaN or infinity becomes as an integer."
-        return Hint("nan-cast", cause, _TRACE)
+        return hint("nan-cast", REPLAY_TRACE, value=min(map(int, e.bad_values)))
     table = e.requirement.table
     if e.requirement.role == "index" and e.bad_values in ([-1], [e.size]) and table is not None:
         # A search through NaN finds nothing, and so ends one place outside.
         ends = values.extent(table) if table.is_floating_point() else None
         if not ends or ends[0] == ends[0] or not _in_bad_rows(e, table):
             return None
-        tensor, fact = table, "The rows that the bad indices belong to hold NaN"
+        tensor, fact = table, note("rows-hold-nan")
     elif "nan" in e.bad_values or "inf" in e.bad_values:
-        fact = f"The values are {'NaN' if 'nan' in e.bad_values else 'infinite'}"
+        fact = note("values-are-nan" if "nan" in e.bad_values else "values-are-infinite")
     else:
         return None
     sources = list(_scores_beside(e, tensor))
     for name, scores in sources:
         masked = (scores == -torch.inf).all(-1).cpu()
         if masked.any() and torch.equal(masked, tensor.isnan().all(-1).cpu()):
-            cause = f"{fact} in just the rows where all of `{name}` is -inf: everything there was "
-            cause += "masked out, and the softmax of such a row is NaN."
-            return Hint("masked-row", cause)
+            return hint("masked-row", fact=fact, name=name)
     weights = _weights(e, tensor)
     if broken := [weight for weight in weights if not values.is_finite(weight)]:
         first = next(filter(None, map(e.names.of, broken)), None)
-        cause = f"{fact}, and {len(broken)} of {len(weights)} weights already hold NaN or infinity"
-        cause += f", such as `{first}`." if first else "."
-        cause += " If they were sound at first, training diverged at an earlier step: check the"
-        cause += " inputs' scale and the learning rate, and reload the weights."
-        return Hint("nan-weights", cause, _TRACE)
+        code = "nan-weights/named" if first else "nan-weights/unnamed"
+        counts = {"broken": len(broken), "weights": len(weights)}
+        return hint(code, REPLAY_TRACE, fact=fact, name=first, **counts)
     for name, given in _inputs(e, tensor):
         ends = values.extent(given) if given.is_floating_point() else None
         if ends and not ends[1] < torch.inf:  # -inf alone is an ordinary mask
-            cause = f"{fact}, and the input `{name}` already holds NaN or infinity."
-            return Hint("nan-input", cause, f"torch.isfinite({name}).logical_not().nonzero()")
+            fix = f"torch.isfinite({name}).logical_not().nonzero()"
+            return hint("nan-input", fix, fact=fact, name=name)
     half = sum(weight.dtype == torch.float16 for weight in weights) > len(weights) / 2
     if half and not any(values.is_finite(scores) for _, scores in sources):
         owner = next(filter(None, map(e.names.of, reversed(e.modules))), "model")
-        cause = f"{fact}, and the weights are finite float16, which overflows above 65504."
-        cause += " bfloat16 has the range of float32."
-        return Hint("float16-overflow", cause, f"{owner}.to(torch.bfloat16)")
-    cause = f"{fact}, but the weights are finite." if weights else f"{fact}."
-    return Hint("nan", f"{cause} A trace finds the op that made the first one.", _TRACE)
+        return hint("float16-overflow", f"{owner}.to(torch.bfloat16)", fact=fact)
+    return hint("nan/weights" if weights else "nan", REPLAY_TRACE, fact=fact)
 
 
 def _in_bad_rows(e: Evidence, table: Tensor) -> bool:
@@ -130,23 +121,19 @@ def logits(e: Evidence) -> Hint | None:
         return None
     made_by = _last_op(e.fault.requirement.tensor)
     if made_by.startswith("LogSoftmax"):
-        cause = f"`{e.name}` comes from `log_softmax`, so it holds logarithms of probabilities."
-        return Hint("log-probabilities", cause, f"{e.name}.exp()")
+        return hint("log-probabilities", f"{e.name}.exp()", name=e.name)
     if made_by.startswith("Tanh"):
-        cause = f"`{e.name}` comes from `tanh`, which runs from -1 to 1."
-        return Hint("tanh", cause, f"({e.name} + 1) / 2")
-    if made_by.startswith(_RAW_SCORES):
-        cause = f"`{e.name}` comes straight from a linear or convolution layer, so it holds logits."
-    elif low < -0.25 and high > 0 and (low < -1 or high > 1):
-        cause = f"`{e.name}` runs from {values.spell(low)} to {values.spell(high)}, as logits do."
-    else:
+        return hint("tanh", f"({e.name} + 1) / 2", name=e.name)
+    from_layer = made_by.startswith(_RAW_SCORES)
+    if not from_layer and not (low < -0.25 and high > 0 and (low < -1 or high > 1)):
         return None
     if e.fault.op == "binary_cross_entropy":
         in_module = e.modules and isinstance(e.modules[0], torch.nn.BCELoss)
         fix = "nn.BCEWithLogitsLoss()" if in_module else "F.binary_cross_entropy_with_logits(...)"
     else:
         fix = f"{e.name}.softmax(-1)" if e.fault.op == "multinomial" else f"{e.name}.sigmoid()"
-    return Hint("logits", cause, fix)
+    code = "logits/layer" if from_layer else "logits/range"
+    return hint(code, fix, name=e.name, low=values.spell(low), high=values.spell(high))
 
 
 def unscaled(e: Evidence) -> Hint | None:
@@ -155,29 +142,19 @@ def unscaled(e: Evidence) -> Hint | None:
         return None
     whole = bool((e.sample % 1 == 0).all())
     if whole and low >= 0 and 200 <= high <= 255:
-        cause = f"The targets are whole numbers up to {high:.0f}, as the pixels of an image are."
         if high == 255 and set(e.sample.ravel().tolist()) == {0, 1, 255}:
-            cause = "The targets are 0, 1 and 255, which usually marks what a loss should ignore."
-            return Hint("ignore-value", cause, f"keep = {e.name} != 255")
-        return Hint("unscaled", cause, f"{e.name} / 255")
+            return hint("ignore-value/targets", f"keep = {e.name} != 255")
+        return hint("unscaled", f"{e.name} / 255", high=high)
     if set(e.sample.ravel().tolist()) == {-1, 1}:
-        cause = "The targets are only -1 and 1, and this loss takes 0 and 1."
-        return Hint("two-valued-labels", cause, f"({e.name} > 0).float()")
+        return hint("two-valued-labels/targets", f"({e.name} > 0).float()")
     return None
 
 
 def slightly_outside(e: Evidence) -> Hint | None:
     low, high = e.seen
-    if (
-        e.requirement.role != "probability"
-        or e.requirement.high is None
-        or e.requirement.argument == "target"
-    ):
+    wanted = e.requirement
+    if wanted.role != "probability" or wanted.high is None or wanted.argument == "target":
         return None
     if not (low >= 0 and 1 < high <= 1.25 and (e.sample <= 1).mean() > 0.5):
         return None
-    cause = (
-        f"Most values are probabilities, and the greatest is only {values.spell(high)}: something "
-        "was added to them, or scaled them. Renormalise or clamp them."
-    )
-    return Hint("slightly-outside", cause, f"{e.name}.clamp(0, 1)")
+    return hint("slightly-outside", f"{e.name}.clamp(0, 1)", high=values.spell(high))

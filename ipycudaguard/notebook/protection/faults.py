@@ -17,11 +17,6 @@ from ipycudaguard.notebook.protection.switch import RunningCell
 from ipycudaguard.report import GuardError, Report
 from ipycudaguard.rules.launch import Fault
 
-_NEXT_STEP = (
-    "Next: fix the cause and run the cell again. Replay with a trace (`%cudaguard replay --trace`) "
-    "finds where the bad value came from. `%%cudaguard` on the cell undoes its work at a fault."
-)
-_UNREAD = "A `Future` holds this error, and the cell did not ask for its result."
 _POOL_MODULE = "concurrent.futures.thread"
 # Each error that is held keeps its tensors alive until the cell ends.
 _MOST_HELD = 8
@@ -47,7 +42,7 @@ class Faults:
         stack = current_stack(Scope(self._shell.user_ns, None), owner)
         error = stop(fault, stack, self._scope_of(stack), self._pid)
         # `Thread.run` deletes its target only when the target has returned.
-        if getattr(getattr(thread, "_target", None), "__module__", None) == _POOL_MODULE:
+        if getattr(cpython.thread_target(thread), "__module__", None) == _POOL_MODULE:
             self._in_pools.append(error)
         return error
 
@@ -60,7 +55,7 @@ class Faults:
         if report and report is not self._shown:
             self._shown = report
             if cell and cell.thread == threading.get_ident():
-                report.notes += [] if _NEXT_STEP in report.notes else [_NEXT_STEP]
+                add_once(report, "next-step")
                 self._fail_cell(report)
             else:
                 self._show(report)
@@ -78,7 +73,7 @@ class Faults:
         errors = [self._in_pools.popleft() for _ in range(len(self._in_pools))]
         # One result that was read speaks for the others, as when `map` stops at its first error.
         if errors and not self._shown and all(map(_is_unread, errors)):
-            errors[0].report.notes.append(_UNREAD)
+            add_once(errors[0].report, "future-unread")
             self._show(errors[0].report)
         self._shown = None
 

@@ -14,16 +14,9 @@ def slow_cell(seconds: float, in_checks: float, waiting: float, inline: bool) ->
         return None
     # Threads add their times up, which can then exceed the cell's.
     in_checks, waiting = min(in_checks, seconds), min(waiting, seconds)
-    way_out = "`--no-checks`" if inline else "`%cudaguard off`"
-    return (
-        f"ipycudaguard's checks took up to {in_checks:.1f} s of this cell's {seconds:.1f} s. Of "
-        f"that, {waiting:.1f} s was waiting for GPU work that the cell may have had to wait for "
-        f"anyway. {way_out} turns the checks off."
-    )
+    way_out = "--no-checks" if inline else "%cudaguard off"
+    return note("slow-cell", in_checks=in_checks, seconds=seconds, waiting=waiting, way_out=way_out)
 
 
 def rule_off(errors: RuleErrors) -> str:
-    return (
-        f"ipycudaguard no longer checks `{errors.op}`, because its check failed {errors.count} "
-        f"times ({errors.text}). The launches themselves ran as usual."
-    )
+    return note("rule-off", op=errors.op, count=errors.count, reason=errors.text)
