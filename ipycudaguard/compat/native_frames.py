@@ -26,8 +26,34 @@ _kept: list[object] = []
 
 
 def record_native_frames(fd: int, signals: Iterable[int]) -> None:
-    if platform.machine() != "x86_64" or platform.libc_ver()[0] != "glibc":
-        return
+    if handler_works():
+        _install(fd, signals, _GRACE_MICROSECONDS)
+
+
+@functools.cache
+def handler_works() -> bool:
+    """Try the handler in a child process, where a mistake in it can do no harm."""
+    supported = platform.machine() == "x86_64" and platform.libc_ver()[0] == "glibc"
+    if not supported or probe.switched_off("native-frames"):
+        return False
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            # This signal also ends the process, but it leaves no core file behind.
+            _install(writing, [signal.SIGUSR2], 0)
+            signal.raise_signal(signal.SIGUSR2)
+        finally:
+            os._exit(1)
+    os.close(writing)
+    with open(reading, errors="replace") as dump:
+        frames = native_frames(dump.read())
+    works = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGUSR2 and bool(frames)
+    if not works:
+        probe.give_up("showing the native stack of a crash", "its self-test failed")
+    return works
+
+
+def _install(fd: int, signals: Iterable[int], grace: int) -> None:
     libc = ctypes.CDLL("libc.so.6")
     addresses = (ctypes.c_void_p * _MOST_FRAMES)()
     try:
@@ -37,7 +63,7 @@ def record_native_frames(fd: int, signals: Iterable[int]) -> None:
         return
     start = ctypes.addressof(ctypes.c_char.from_buffer(page))
     lock = (ctypes.c_uint64 * 8)()
-    code = _handler(libc, ctypes.addressof(addresses), ctypes.addressof(lock), fd)
+    code = _handler(libc, ctypes.addressof(addresses), ctypes.addressof(lock), fd, grace)
     page.write(code)
     if libc.mprotect(ctypes.c_void_p(start), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
         return  # the system forbids generated code
@@ -50,7 +76,7 @@ def record_native_frames(fd: int, signals: Iterable[int]) -> None:
     _kept.extend((page, addresses, lock, table))
 
 
-def _handler(libc: ctypes.CDLL, addresses: int, lock: int, fd: int) -> bytes:
+def _handler(libc: ctypes.CDLL, addresses: int, lock: int, fd: int, grace: int) -> bytes:
     def load(function: str) -> bytes:  # mov rax, function
         return b"\x48\xb8" + struct.pack("Q", ctypes.cast(libc[function], ctypes.c_void_p).value)
 
@@ -63,7 +89,7 @@ def _handler(libc: ctypes.CDLL, addresses: int, lock: int, fd: int) -> bytes:
         # OpenMP threads fail together. One goes on, once faulthandler has had time in any other.
         first(lock) + load("pthread_mutex_lock") + call,
         first(_SECONDS) + load("alarm") + call,
-        first(_GRACE_MICROSECONDS) + load("usleep") + call,
+        first(grace) + load("usleep") + call,
         # mov esi, the most frames
         first(addresses) + b"\xbe" + struct.pack("I", _MOST_FRAMES) + load("backtrace") + call,
         # mov esi, eax; mov edx, fd

@@ -10,26 +10,27 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._C._dynamo import eval_frame
+
+from ipycudaguard.compat.pytorch import hide_from_dynamo
 
 # It gets the kernel to launch, which takes no arguments, and then the op's arguments and keywords.
 Interceptor = Callable[[Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
 
 # How our kernels are labelled in the dispatcher's own listing.
 _LABEL = "ipycudaguard"
+_OUR_PACKAGES = (__package__, "ipycudaguard.rules")
 
 
 class Override:
-    """`name` is an aten overload, and `key` a dispatch key. Making one installs it."""
+    """`name` is an overload with its namespace, and `key` a dispatch key. Making one installs it."""
 
     def __init__(self, name: str, key: str, intercept: Interceptor) -> None:
-        self._name, self._key, self._intercept = name, key, intercept
+        self._name, self._key, self.intercept = name, key, intercept
         self._install()
 
     def remove(self) -> bool:
         """Returns False, and stays, if a later override may still call this one."""
-        listing = torch._C._dispatch_dump(f"aten::{self._name}")
+        listing = torch._C._dispatch_dump(self._name)
         covered = rf"^{self._key}(\[alias\])? \(inactive\): registered at {_LABEL}:"
         if re.search(covered, listing, re.MULTILINE):
             return False
@@ -38,22 +39,23 @@ class Override:
 
     def _install(self) -> None:
         # An alias key has no kernel of its own to ask for. It serves the CPU's key among others.
-        key = getattr(DispatchKey, "CPU" if self._key.startswith("Composite") else self._key)
-        self._original = torch.library.get_kernel(f"aten::{self._name}", key)
+        key = getattr(torch._C.DispatchKey, "CPU" if self._key.startswith("Composite") else self._key)
+        self._original = torch.library.get_kernel(self._name, key)
         # `torch.library.Library` also books the op in a global set, and its removal would strike
         # out the entry of whoever overrode the op before us.
-        self._library: Any = torch._C._dispatch_library("IMPL", "aten", "", _LABEL, 0)
+        namespace = self._name.partition("::")[0]
+        self._library: Any = torch._C._dispatch_library("IMPL", namespace, "", _LABEL, 0)
         with _without_override_warning():
             self._library.impl(self._name, self._key, self._kernel, True)
         hide_from_dynamo(Override._kernel.__code__)
 
     def _kernel(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._intercept(lambda: self._launch(keys, args, kwargs), args, kwargs)
+            return self.intercept(lambda: self._launch(keys, args, kwargs), args, kwargs)
         except BaseException as error:
             # The traceback should read as if PyTorch had raised the error with nothing between.
             below = error.__traceback__
-            while below and below.tb_frame.f_globals.get("__package__") == __package__:
+            while below and below.tb_frame.f_globals.get("__package__") in _OUR_PACKAGES:
                 below = below.tb_next
             error.__traceback__ = below
             raise
@@ -68,13 +70,6 @@ class Override:
         self._library.reset()
         self._install()
         return self._original.call_boxed(keys, *args, **kwargs)
-
-
-@functools.cache
-def hide_from_dynamo(code: Any) -> None:
-    """Without this, an eager op after a graph break would have its check compiled."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType, TracebackType
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -122,8 +122,12 @@ class checking:
         def error_at(fault: Fault) -> StoppedLaunch:
             return stop(fault, current_stack(scope, owner), scope, pid)
 
-        entry = wrapped(Checks(error_at, remembers=self._remembers))
-        entry.__enter__()
+        entry: AbstractContextManager[None] = wrapped(Checks(error_at, remembers=self._remembers))
+        try:
+            entry.__enter__()
+        except probe.CHANGED_API as error:
+            probe.give_up("checking launches", error)
+            entry = nullcontext()
         self._entered.append(entry)
 
     def __exit__(
@@ -174,12 +178,12 @@ def _callers_globals() -> dict[str, Any]:
 def current_stack(scope: Scope, owner: int | None = None) -> list[frames.FrameCopy]:
     """This thread's frames, beneath those of the thread that it works for."""
     own = frames.of_thread(sys._getframe(1))  # with this frame in it, the list would be a cycle
-    others = sys._current_frames()
-    del others[threading.get_ident()]
+    others = cpython.current_frames()
+    others.pop(threading.get_ident(), None)
     waiting = [f for f in others.values() if f.f_code.co_name == "_engine_run_backward"]
     outermost = own[0][0].f_code.co_name
     caller = others.get(owner or 0)
-    in_backward = waiting and torch._C._current_graph_task_id() != -1 and outermost != "_bootstrap"
+    in_backward = waiting and pytorch.in_backward() and outermost != "_bootstrap"
     if in_backward:
         caller = caller if caller in waiting else waiting[0]
     above, beneath = frames.copied(frames.of_thread(caller), scope), frames.copied(own, scope)
@@ -190,14 +194,14 @@ def current_stack(scope: Scope, owner: int | None = None) -> list[frames.FrameCo
 
 def stop(fault: Fault, stack: list[frames.FrameCopy], scope: Scope, pid: int) -> StoppedLaunch:
     """The error to raise for a fault. `pid` is the process in which the checks were turned on."""
-    tensor, node = fault.requirement.tensor, torch._C._current_autograd_node()
+    tensor, node = fault.requirement.tensor, pytorch.running_node()
     small = tensor.numel() <= CHUNK
     with unchecked():
         values = tensor.detach().to("cpu", copy=True) if small else tensor.detach()
     error = error_for(None, fault.raises)
     error.context = context = FaultContext(fault, values, stack, scope)
     if node is not None:
-        context.backward, context.sequence_nr = node.name(), node._sequence_nr()
+        context.backward, context.sequence_nr = node
     elif (thread := threading.current_thread()) is not threading.main_thread():
         context.thread = thread.name
     for observe in observers:

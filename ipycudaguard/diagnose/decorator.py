@@ -44,7 +44,7 @@ def _with_deferred_work(result: Any, context: Context) -> Any:
     # A generator that has been started may expect `send` next, which a new one would refuse.
     if inspect.isgenerator(result) and inspect.getgeneratorstate(result) == inspect.GEN_CREATED:
         return _generator(lambda: result, context)()
-    if isinstance(result, contextlib._GeneratorContextManagerBase):
+    if cpython.is_generator_context(result):
         result.gen = _with_deferred_work(result.gen, context)
     return result
 

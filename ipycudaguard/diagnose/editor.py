@@ -55,7 +55,7 @@ def magic_call(place: FrameCopy) -> MagicCall | None:
 
 
 def _in_cell(place: FrameCopy, shell: Any) -> FrameCopy | None:
-    number = shell.compile._filename_map.get(place.file)
+    number = ipython.cell_numbers(shell).get(place.file)
     if number is None:
         return None
     history, code = shell.history_manager.input_hist_raw, place.code()

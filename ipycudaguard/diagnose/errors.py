@@ -38,8 +38,7 @@ def context_error() -> BaseException | None:
 def _devices() -> list[int]:
     if not torch.cuda.is_initialized():
         return []
-    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
-    return list(filter(has_context, range(torch.cuda.device_count())))
+    return list(filter(pytorch.has_context, range(torch.cuda.device_count())))
 
 
 def _synchronise(device: int) -> RuntimeError | None:
@@ -73,7 +72,7 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
     sticky = exceptions.first_line(context_error() or first)
     known = (words for text, words in _STICKY.items() if text in sticky)
     report = Report("device", next(known, f"The GPU failed: {sticky}"), message=sticky)
-    with torch._C.DisableTorchFunction():
+    with pytorch.no_torch_function():
         names = add_context(report, stack, scope)
         values = line_values(stack, scope, names, tensors_only=True)
         report.tensors = [operand(value.label, value.value) for value in values]

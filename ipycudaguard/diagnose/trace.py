@@ -12,9 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ipycudaguard.compat.override import hide_from_dynamo
 from ipycudaguard.diagnose import checker, frames, user_tensor, values
 from ipycudaguard.diagnose.context import MOST_OPERANDS, add_context, line_values, operand
 from ipycudaguard.diagnose.errors import context_error
@@ -37,27 +35,13 @@ def tracing(scope: Scope, stop_before: int | None = None) -> Iterator[Trace]:
     trace = Trace(scope, stop_before)
     checker.observers.append(trace.observe)
     try:
-        with _Mode(trace):
+        with pytorch.intercepting_ops(trace.launch):
             yield trace
     except Exception as error:
         trace.recall(error)
         raise
     finally:
         checker.observers.remove(trace.observe)
-
-
-class _Mode(TorchDispatchMode):
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self.trace = trace
-        hide_from_dynamo(_Mode.__torch_dispatch__.__code__)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # PyTorch's way to do so imports the compiler, and adds frames to each stack
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.trace.launch(func, args, kwargs or {})
 
 
 class Trace:
@@ -115,11 +99,11 @@ class Trace:
                 self._recalled[used.label] = values.seen(self._lineage.recorded_extent(used.value))
 
     def launch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, schema = func.overloadpacket.__name__, getattr(func, "_schema", None)
+        name, schema = func.overloadpacket.__name__, pytorch.schema_arguments(func)
         if schema is None:
             return func(*args, **kwargs)
-        given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
-        written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        given = dict(zip((a.name for a in schema), args, strict=False)) | kwargs
+        written = [a.name for a in schema if a.alias_info and a.alias_info.is_write]
         site = self._site()
         operands = [(key, t) for key, value in given.items() for t in _tensors(value)]
         self._note_forward(site, operands)
@@ -152,8 +136,7 @@ class Trace:
             caller = _caller_of_apply()
             site = self._site(caller) if caller else None
         if site:
-            number = torch._C._autograd._get_sequence_nr() - 1
-            self._forward_sites.setdefault(number, site)
+            self._forward_sites.setdefault(pytorch.latest_node_number(), site)
             if len(self._forward_sites) > MOST_OPS:
                 self._forward_sites.popitem(last=False)
 
@@ -171,10 +154,10 @@ class Trace:
         inputs: list[tuple[Tensor, Input]],
         site: Site | None,
     ) -> None:
-        running = torch._C._current_autograd_node()
+        running = pytorch.running_node()
         backward = False
         if running is not None and not (site and site.function.endswith("backward")):
-            forward = self._forward_sites.get(running._sequence_nr())
+            forward = self._forward_sites.get(running[1])
             site, backward = forward or site, forward is not None
         changed = [tensor for key in written for tensor in _tensors(given.get(key))]
         made = [
@@ -249,8 +232,8 @@ class Trace:
 
 def _caller_of_apply() -> FrameType | None:
     """The frame that applied the custom Function whose `forward` is running, if one is."""
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
-        return None  # `apply` turns forward-mode gradients off
+    if not pytorch.in_function_apply():
+        return None
     for frame, _, _ in reversed(frames.of_thread(sys._getframe())):
         if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
             return frame.f_back

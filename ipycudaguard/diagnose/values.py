@@ -44,8 +44,7 @@ def has_values(tensor: Tensor) -> bool:
     return (
         tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex())
-        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not pytorch.is_wrapped(tensor)
         and tensor.numel() > 0
         and tensor.untyped_storage().nbytes() > 0
         and (tensor.dtype in _REDUCIBLE)

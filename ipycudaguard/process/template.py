@@ -37,6 +37,8 @@ def python_command(module: str, function: str, *args: Any) -> list[str]:
 
 
 def serve(control: int) -> None:
+    probe.silent = True
+    handler_works()  # The workers inherit its answer, and this process is still small to fork.
     Template(control).run()
 
 

@@ -76,7 +76,7 @@ class Cache:
         self._host_bytes = 0
 
     def entry(self, requirement: Requirement) -> Entry | None:
-        """The entry for the demand's tensor as it is now, or None if nothing may be remembered."""
+        """The entry for the requirement's tensor as it is now, or None if nothing may be remembered."""
         tensor = requirement.tensor
         plain_range = (
             requirement.only is None and requirement.bad is None and requirement.total is None
@@ -84,17 +84,16 @@ class Cache:
         # Floats are left out because optimizers and `.data` so often write them unseen.
         if not (plain_range and tensor.is_cuda and tensor.dtype in INDEX_TYPES and tensor.numel()):
             return None
-        if tensor.is_inference():  # it has no version
+        # An inference tensor has no version.
+        if tensor.is_inference() or not (counted := pytorch.version_and_owner(tensor)):
             return None
-        storage, base = tensor.untyped_storage(), tensor._base
+        storage, (version, base) = tensor.untyped_storage(), counted
         if storage in _joined:
-            # The storage's Python object holds one reference, and each tensor on it another.
-            tensors = torch._C._storage_Use_Count(storage._cdata) - 1
-            if tensors > (1 if base is None else 2):
+            tensors = pytorch.tensors_on(storage)
+            if tensors is None or tensors > (1 if base is tensor else 2):
                 return None
             _joined.discard(storage)
-        owner = vars(tensor if base is None else base)
-        stamp = (tensor._version, tensor.dtype, storage.data_ptr(), storage.nbytes())
+        owner, stamp = vars(base), (version, tensor.dtype, storage.data_ptr(), storage.nbytes())
         key, entries = id(storage), self._entries
         known = entries.get(key)
         if known and known.storage() is storage and known.owner is owner and known.stamp == stamp:
@@ -108,7 +107,7 @@ class Cache:
         size = tensor.untyped_storage().nbytes()
         if size > (_SHARED_BYTES if tensor.nbytes < size else _SMALL_BYTES):
             return None
-        self._make_room(size)
+        self._reserve(size)
         return tensor.as_strided((size // tensor.element_size(),), (1,), 0)
 
     def note_set(self, tensor: Tensor, storage: UntypedStorage) -> None:
@@ -118,7 +117,7 @@ class Cache:
         if tensor.dtype in INDEX_TYPES:
             _joined.add(storage)
 
-    def _make_room(self, size: int) -> None:
+    def _reserve(self, size: int) -> None:
         if self._host_bytes + size > _MOST_HOST_BYTES:
             copies = [entry.host_copy for entry in list(self._entries.values())]
             self._host_bytes = sum(copy.nbytes for copy in copies if copy is not None)

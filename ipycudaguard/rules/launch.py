@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 
 from ipycudaguard.rules.cache import Cache
 from ipycudaguard.rules.counters import counters
@@ -17,13 +16,6 @@ from ipycudaguard.rules.requirement import Requirement
 from ipycudaguard.rules.rule import Arguments, Errors, Rule
 
 COMPOSITE = "CompositeImplicitAutograd"
-# A composite is entered before these keys unwrap a tensor, and so before it has values to read.
-_WRAPPERS = (
-    DispatchKey.Python,
-    DispatchKey.Functionalize,
-    DispatchKey.FuncTorchBatched,
-    DispatchKey.FuncTorchGradWrapper,
-)
 
 
 @dataclass
@@ -46,45 +38,63 @@ class Target:
     op: Any
 
     @property
+    def label(self) -> str:
+        """The op's name in a report."""
+        return self.name.partition(".")[0].removeprefix("aten::").replace("::", ".")
+
+    @property
     def on_request(self) -> bool:
         """Whether protection leaves this kernel alone."""
         return self.rule.on_request or self.key.endswith("CPU")
 
 
+def targets() -> list[Target]:
+    """Each kernel to wrap: those of our own rules, and those of the user's."""
+    users = extensions.registered("rule").items()
+    return [*_built_in_targets(), *(t for item in users for t in targets_of(_users_rule(*item)))]
+
+
 @functools.cache
-def targets(rules: tuple[Rule, ...] = RULES) -> list[Target]:
-    """Each kernel to wrap. An op or a kernel that this build of PyTorch lacks is left out."""
-    found = []
-    for rule in rules:
-        for name in rule.ops.split():
-            packet, _, overload = name.partition(".")
-            op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-            for key in rule.keys if op is not None else ():
-                served = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-                if key == COMPOSITE or served(f"aten::{name}", key):
-                    found.append(Target(name, key, rule, op))
-    return found
+def _built_in_targets() -> list[Target]:
+    return [target for rule in RULES for target in targets_of(rule)]
+
+
+def _users_rule(op: str, function: Callable[..., Any]) -> Rule:
+    return Rule(op, "", "", lambda given, _: list(function(*given.values())), covers_inner=False)
+
+
+def targets_of(rule: Rule) -> Iterator[Target]:
+    """An op or a kernel that this build of PyTorch lacks is left out."""
+    for listed in rule.ops.split():
+        name = listed if "::" in listed else f"aten::{listed}"
+        if (op := find_op(name)) is not None:
+            served = (key for key in rule.keys if key == COMPOSITE or pytorch.has_kernel(name, key))
+            yield from (Target(name, key, rule, op) for key in served)
+
+
+def find_op(name: str) -> Any:
+    """The overload that `namespace::name.overload` means, or None."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    found = getattr(getattr(torch.ops, namespace, None), packet, None)
+    return getattr(found, overload or "default", None)
 
 
 def applies(target: Target, args: tuple[Any, ...], requested: bool) -> bool:
     """Whether this launch is one to check. If not, the ops that it calls keep their checks."""
     if target.key != COMPOSITE:
         return requested or not target.on_request
-    keys = torch._C._dispatch_keys(args[0])
-    if any(map(keys.has, _WRAPPERS)):
+    # A composite is entered before a tensor is unwrapped, and so before it has values to read.
+    if pytorch.is_wrapped(args[0]):
         return False
-    with torch._C.DisableTorchFunction():
+    with pytorch.no_torch_function():
         return bool(args[0].is_cuda or (requested and args[0].is_cpu))
 
 
 def check(
     target: Target, args: tuple[Any, ...], kwargs: Arguments, requested: bool, cache: Cache | None
 ) -> Fault | None:
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-    ):
+    with pytorch.no_torch_function(), pytorch.no_torch_dispatch(), pytorch.no_transforms():
         cuda = args[0].is_cuda if target.key == COMPOSITE else target.key.endswith("CUDA")
         if reason := _reason_to_step_aside(target.rule, cuda):
             counters.stepped_aside[reason] += 1
@@ -108,7 +118,7 @@ def check(
         # loop over a dataset, or be taken by a handler that was meant for something else.
         others = [kind for kind in raises if kind is not RuntimeError and requested]
         raises = (*others, torch.AcceleratorError)
-    return Fault(target.name.partition(".")[0], arguments, requirement, raises)
+    return Fault(target.label, arguments, requirement, raises)
 
 
 def _reason_to_step_aside(rule: Rule, cuda: bool) -> str | None:
@@ -127,5 +137,5 @@ def _reason_to_step_aside(rule: Rule, cuda: bool) -> str | None:
 
 @functools.cache
 def _signature(op: Any) -> tuple[list[str], Arguments]:
-    schema = op._schema.arguments
+    schema = pytorch.schema_arguments(op) or ()
     return [a.name for a in schema], {a.name: a.default_value for a in schema}

@@ -1,4 +1,4 @@
-"""What a kernel demands of one tensor, and ways to go through a large tensor in parts."""
+"""What a kernel requires of one tensor, and ways to go through a large tensor in parts."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Requirement:
     """The values of `tensor` lie in `low` to `high`, ends included. NaN never does.
 
     Where a range cannot say it, `bad` marks the wrong values instead, or `total` is a count that
-    must lie in the range. `headline` is a template: diagnose/stopped.py fills it in.
+    must lie in the range. `headline` is a template: diagnose/launch_report.py fills it.
     """
 
     argument: str

@@ -1,4 +1,4 @@
-"""One row of the table of checks, and the demands that many rows share."""
+"""One row of the table of checks, and the requirements that many rows share."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ DENSE = ("CPU", "CUDA")
 
 @dataclass(frozen=True)
 class Rule:
-    """`demands(arguments, on_cuda)` gives what the kernels of `ops` need, by the schema's names."""
+    """`requirements(arguments, on_cuda)` gives what the kernels of `ops` need."""
 
     ops: str  # aten overloads, separated by spaces
     called_by: str
@@ -31,6 +31,8 @@ class Rule:
     keys: tuple[str, ...] = DENSE
     # The device may well survive a launch that breaks this rule, so protection lets it through.
     on_request: bool = False
+    # Whether the ops that this one calls can go unchecked once this rule has passed.
+    covers_inner: bool = True
 
 
 def size_of(tensor: Tensor, dim: int) -> int:

@@ -19,14 +19,14 @@ from ipycudaguard.rules.launch import Fault, Target, applies, check, targets
 from ipycudaguard.rules.rule import Arguments
 
 # Every other overload of `set_` calls this one.
-_SET = ("set_.source_Storage_storage_offset", "CUDA")
+_SET = ("aten::set_.source_Storage_storage_offset", "CUDA")
 
 
 @dataclass(frozen=True, eq=False)
 class Checks:
-    """One party's wish for checks. A fault raises what `explain` makes of it.
+    """One caller's use of the checks. A fault raises what `explain` makes of it.
 
-    Protection is the wish that nobody `requested`. It leaves the CPU's kernels alone.
+    Protection is the use that nobody `requested`. It leaves the CPU's kernels alone.
     """
 
     explain: Callable[[Fault], BaseException]
@@ -43,7 +43,7 @@ _lock = threading.RLock()
 _requests: list[Checks] = []
 _pauses: list[object] = []
 _overrides: dict[tuple[str, str], Override] = {}
-# All the wishes as one. A launch reads it once, since another thread may replace it meanwhile.
+# All of `_requests` as one. A launch reads it once, since another thread may replace it meanwhile.
 _active: Checks | None = None
 
 
@@ -66,7 +66,7 @@ def unchecked() -> Iterator[None]:
     """For our own tensor code, which neither checks nor the user's modes and subclasses see."""
     before, _thread.covered = _thread.covered, True
     try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        with pytorch.no_torch_function(), pytorch.no_torch_dispatch(), torch.no_grad():
             yield
     finally:
         _thread.covered = before
@@ -86,7 +86,7 @@ def _listed(items: list[Any], item: object) -> Iterator[None]:
 
 
 def _update() -> None:
-    """Bring the dispatcher's table into line with the wishes."""
+    """Bring the dispatcher's table into line with `_requests`."""
     global _active
     requests = [request for request in _requests if request.requested] or (
         [] if _pauses else _requests
@@ -108,8 +108,21 @@ def _update() -> None:
     for kernel in _overrides.keys() - wanted.keys():
         if _overrides[kernel].remove():
             del _overrides[kernel]
-    for kernel in wanted.keys() - _overrides.keys():
-        _overrides[kernel] = Override(*kernel, wanted[kernel])
+    for kernel, intercept in wanted.items():
+        if kernel in _overrides:
+            _overrides[kernel].intercept = intercept
+        else:
+            _overrides[kernel] = Override(*kernel, intercept)
+
+
+def _rules_changed() -> None:
+    with _lock:
+        for op in extensions.registered("rule"):
+            counters.errors.pop(op, None)  # The user may just have mended it.
+        _update()
+
+
+extensions.on_new_rules.append(_rules_changed)
 
 
 def _check_and_launch(
@@ -135,9 +148,10 @@ def _check_and_launch(
         # Shapes that make no sense, or a dead context, fail a check too. The launch then raises
         # PyTorch's own error, which says it better. Only if it passes was the failure ours.
         try:
+            _thread.covered = target.rule.covers_inner
             result = launch()
             for cause in failure:
-                counters.add_error(target.rule.ops, target.name.partition(".")[0], cause)
+                counters.add_error(target.rule.ops, target.label, cause)
         finally:
             failure.clear()  # its traceback holds this frame, and with that the tensors
         return result
@@ -146,6 +160,6 @@ def _check_and_launch(
 
 
 def _note_and_set(launch: Callable[[], Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    with torch._C.DisableTorchFunction():
+    with pytorch.no_torch_function():
         cache.note_set(*args[:2])
     return launch()

@@ -25,6 +25,7 @@ def describe(session: Session, protection: str, mode: str) -> str:
     rows = [("Protection", protection)]
     rows += [("" if n else "Checks", text) for n, text in enumerate(_checks())]
     rows += [("Guard", mode), ("GPU", _gpu()), ("Worker", _worker(session))]
+    rows += [("Off", f"{feature} ({why})") for feature, why in probe.unavailable.items()]
     if session.held:
         rows.append(("Held", "the last failed cell's work; `%cudaguard keep` adopts it"))
     lines = [f"{label:<11}{text}" for label, text in rows]

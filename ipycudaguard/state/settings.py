@@ -13,6 +13,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ipycudaguard.compat import library_settings as libraries
 from ipycudaguard.compat import torch_settings
 from ipycudaguard.state.modules.provenance import (
     PROCESS_PACKAGES,
@@ -25,6 +26,7 @@ from ipycudaguard.state.modules.provenance import (
 BLOCKING = "CUDA_LAUNCH_BLOCKING"
 # The modules whose objects, in a setting, are mere values.
 _PLAIN_VALUES = {"re", "decimal", "torch", "numpy", "numpy.dtypes", "cycler", "matplotlib._enums"}
+_CARRYING = "carrying {} between kernel and worker"
 _PROCESS_LOGGERS = PROCESS_PACKAGES | {"traitlets", "IPKernelApp", "TerminalIPythonApp"}
 
 
@@ -67,8 +69,8 @@ def _get_directory(_: Any) -> str | None:
 
 def _set_filters(warnings: Any, filters: list[Any]) -> None:
     if warnings.filters != filters:
+        warnings.resetwarnings()  # This tells Python that the filters have changed.
         warnings.filters[:] = filters
-        warnings._filters_mutated()
 
 
 def _loggers() -> Iterator[logging.Logger]:
@@ -90,7 +92,7 @@ def _logger_fields(loggers: Callable[[], Iterator[logging.Logger]], **defaults: 
         for name in get(None).keys() | states.keys():
             values = map(copy.copy, states.get(name, untouched))
             vars(logging.getLogger(name)).update(zip(defaults, values, strict=True))
-        logging.root.manager._clear_cache()  # type: ignore[attr-defined]
+        logging.root.setLevel(logging.root.level)  # This clears each logger's cache of levels.
 
     return Setting("logging", get, put)
 
@@ -98,17 +100,6 @@ def _logger_fields(loggers: Callable[[], Iterator[logging.Logger]], **defaults: 
 def _loggers_outside_torch() -> Iterator[logging.Logger]:
     # torch gives each of its many loggers a handler at import, and keeps its own list of them.
     return (logger for logger in _loggers() if package(logger.name) != "torch")
-
-
-def _get_pandas(config: Any) -> dict[str, Any]:
-    roots = ((key, *config._get_root(key)) for key in config._registered_options)
-    return {key: root[name] for key, root, name in roots}
-
-
-def _set_pandas(config: Any, options: dict[str, Any]) -> None:
-    for key, present in _get_pandas(config).items():
-        if key in options and options[key] != present:
-            config.set_option(key, options[key])
 
 
 def _get_matplotlib(matplotlib: Any) -> dict[str, Any]:
@@ -160,18 +151,6 @@ def _set_formats(ipython: Any, formats: dict[str, Any]) -> None:
                 table.update(stock | printers)
 
 
-def _get_accelerate(state: Any) -> list[dict[str, Any]]:
-    owners = (state.PartialState, state.AcceleratorState, state.GradientState)
-    return [dict(owner._shared_state) for owner in owners]
-
-
-def _set_accelerate(state: Any, shared: list[dict[str, Any]]) -> None:
-    owners = (state.PartialState, state.AcceleratorState, state.GradientState)
-    for owner, values in zip(owners, shared, strict=True):
-        owner._shared_state.clear()
-        owner._shared_state.update(values)
-
-
 # Imports depend on these, so they cross before any object does. They hold only plain data.
 EARLY: dict[str, Setting] = {
     "the working directory": Setting("os", _get_directory, lambda m, to: to and m.chdir(to)),
@@ -191,6 +170,8 @@ RANDOM: dict[str, Setting] = {
     "CUDA's random streams": Setting("torch", *torch_settings.CUDA_RANDOM),
 }
 
+EXTENSIONS = "the registered extensions"
+
 LATE: dict[str, Setting] = {
     **RANDOM,
     **{name: Setting("torch", *row) for name, row in torch_settings.ROWS.items()},
@@ -208,10 +189,11 @@ LATE: dict[str, Setting] = {
     ),
     "NumPy's print options": _keywords("numpy", "get_printoptions", "set_printoptions"),
     "NumPy's error handling": _keywords("numpy", "geterr", "seterr"),
-    "pandas's options": Setting("pandas._config.config", _get_pandas, _set_pandas),
+    "pandas's options": Setting("pandas._config.config", libraries.get_pandas, libraries.set_pandas),
     "matplotlib's rcParams": Setting("matplotlib", _get_matplotlib, _set_matplotlib),
     "scikit-learn's configuration": _keywords("sklearn", "get_config", "set_config"),
-    "Accelerate's state": Setting("accelerate.state", _get_accelerate, _set_accelerate),
+    "Accelerate's state": Setting("accelerate.state", libraries.get_accelerate, libraries.set_accelerate),
+    EXTENSIONS: _pair(extensions.__name__, "everything", "replace"),
     "display formats": Setting("IPython", _get_formats, _set_formats),
 }
 
@@ -245,15 +227,23 @@ def frozen(table: dict[str, Setting]) -> dict[str, Any]:
 
 
 def capture(table: dict[str, Setting]) -> dict[str, Any]:
-    return {
-        name: setting.get(sys.modules[setting.module])
-        for name, setting in table.items()
-        if setting.module in sys.modules
-    }
+    """A setting that cannot be read is left out, and the user is told once."""
+    values = {}
+    for name, setting in table.items():
+        try:
+            if module := sys.modules.get(setting.module):
+                values[name] = setting.get(module)
+        except Exception as error:
+            probe.give_up(_CARRYING.format(name), repr(error))
+    return values
 
 
-def apply(table: dict[str, Setting], values: dict[str, Any]) -> None:
+def apply(table: dict[str, Setting], values: dict[str, Any], strict: bool = False) -> None:
+    """Unless `strict`, a setting whose library has changed is left as it is."""
     for name, value in values.items():
-        module = table[name].module
-        __import__(module)
-        table[name].set(sys.modules[module], value)
+        try:
+            table[name].set(importlib.import_module(table[name].module), value)
+        except probe.CHANGED_API as error:
+            if strict:
+                raise
+            probe.give_up(_CARRYING.format(name), repr(error))

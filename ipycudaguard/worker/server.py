@@ -116,7 +116,7 @@ def serve(descriptors: Sequence[int], identity: Sequence[Any]) -> NoReturn:
             os.dup2(fd, number)
             os.close(fd)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core of this size takes minutes
-        probe.silent = True  # The kernel tells the user, once for all of its workers.
+        probe.silent = True
         shell.resemble(ShellIdentity(*identity))
         record_crashes(files.crash)
         _shell.link = KernelLink(Channel(files.channel))

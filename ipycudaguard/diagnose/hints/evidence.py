@@ -82,8 +82,9 @@ class Evidence:
     def layer(self) -> str:
         """The last part of the name of the module that owns the table."""
         for parent in self.modules:
-            for name, child in parent._modules.items():
-                if child is not None and child._parameters.get("weight") is self.requirement.table:
+            for name, child in Module.named_children(parent):
+                own = dict(Module.named_parameters(child, recurse=False))
+                if own.get("weight") is self.requirement.table:
                     return name.lower()
         return (self.report.module or "").rpartition(".")[2].lower()
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ipycudaguard.autoload import ImportWatcher
+from ipycudaguard.compat.cuda_start import at_first_use
 
 if TYPE_CHECKING:
     from ipycudaguard.notebook.protection.active import ActiveProtection
@@ -85,7 +86,7 @@ class Protection:
                 self._activate()
             elif not self._queued:
                 self._queued = True
-                cuda._lazy_call(self._activate)
+                at_first_use(cuda, self._activate)
         except Exception as error:
             self._problem = repr(error)
 

@@ -38,7 +38,7 @@ class Lost:
 
 def _set_path(lost: Lost, path: str) -> None:
     if path:
-        lost._path = f"`{path}`"
+        lost._path = f"`{path}`"  # noqa: SLF001
 
 
 LOST = Kind("lost", Lost, by_reference=True, set_path=_set_path)

@@ -50,15 +50,8 @@ _BOOKKEEPING = frozenset(
 _LIBRARY_BOOKKEEPING = _BOOKKEEPING | {"__doc__"}
 
 
-def _version_counter(mapping: dict[Any, Any]) -> ctypes.c_uint64:
-    """The field of PEP 509. Reading it spares a look at each of some 300,000 values."""
-    return ctypes.c_uint64.from_address(id(mapping) + object.__basicsize__ + _SIZE_FIELD)
-
-
-_SIZE_FIELD = ctypes.sizeof(ctypes.c_ssize_t)
 _IMMUTABLE_TYPE = 1 << 8
 _VALUE = operator.attrgetter("value")
-_DICTS_HAVE_VERSIONS = sys.version_info < (3, 14)
 
 
 def fingerprint(value: Any, depth: int = 0) -> Fingerprint:
@@ -208,7 +201,8 @@ class ModuleWatcher:
         """The modules that are new, or have changed since their snapshot."""
         modules = self.modules()
         self._suspects.update(self._user_modules)
-        if _DICTS_HAVE_VERSIONS:
+        # Reading the counters spares a look at each of some 300,000 values.
+        if cpython.dicts_have_versions():
             before, self._versions = self._versions, list(map(_VALUE, self._counters))
             moved = map(operator.ne, before, self._versions)
             self._suspects.update(dict.fromkeys(itertools.compress(self._owners, moved)))
@@ -249,11 +243,11 @@ class ModuleWatcher:
         self.clock += 1
         self.taken.pop(name, None)
         self.taken[name] = self.clock
-        for members in snapshot.live.values():
+        for members in snapshot.live.values() if cpython.dicts_have_versions() else ():
             if id(members) not in self._watched:
                 self._watched[id(members)] = members  # or the counter could be freed memory
                 self._owners.append(name)
-                self._counters.append(_version_counter(members))
+                self._counters.append(cpython.dict_version(members))
                 self._versions.append(self._counters[-1].value)
 
     def holders(self, value: object) -> tuple[Path, ...]:

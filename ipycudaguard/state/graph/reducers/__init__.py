@@ -39,6 +39,9 @@ def describe(value: object, encoder: EncoderView) -> Description:
     if id(value) not in encoder.table.copied and (name := encoder.resolver.name(value)):
         return Description(NAMED, (type(value).__name__, *name))
     cls = type(value)
+    if users := extensions.registered("reducer"):
+        for name in filter(users.__contains__, map(qualified, cls.__mro__)):
+            return objects.by_hooks(value, encoder, users[name])
     if id(cls) not in encoder.table.reducers:
         lasting = encoder.resolver.watcher.reducers
         encoder.table.reducers[id(cls)] = entry = lasting.get(id(cls)) or (cls, _choose(cls))

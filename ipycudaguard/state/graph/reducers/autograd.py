@@ -29,7 +29,7 @@ def _function(name: str) -> Any:
             )
 
     # The tensor then prints as it did.
-    Cut._backward_cls.__name__ = name
+    pytorch.name_backward(Cut, name)
     return Cut
 
 
@@ -42,6 +42,6 @@ def cut(tensor: torch.Tensor, name: str) -> None:
 
 
 def name_cut(tensor: torch.Tensor, path: str) -> None:
-    with torch._C.DisableTorchFunction():
+    with pytorch.no_torch_function():
         if path and tensor.grad_fn is not None:
             tensor.grad_fn.path = f"`{path}`"  # type: ignore[attr-defined]

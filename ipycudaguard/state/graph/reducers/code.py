@@ -155,7 +155,7 @@ def _make_class(names: list[str], meta: type, bases: list[type], slots: list[str
             cls = builder.__new__(meta, name, tuple(bases), body)
     builder.__init__(cls, name, tuple(bases), body)
     if isinstance(cls, abc.ABCMeta):
-        abc._abc_init(cls)  # type: ignore[attr-defined]
+        cpython.initialise_abc(cls)
     return cls
 
 
@@ -186,12 +186,12 @@ def _class(cls: type, encoder: EncoderView) -> Description:
     if "__slots__" in vars(cls):
         slots = Inline(sorted(own_slots(cls)))
         slots += [name for name in ("__dict__", "__weakref__") if name in vars(cls)]
-    virtual = abc._get_dump(cls)[0] if isinstance(cls, abc.ABCMeta) else ()  # type: ignore[attr-defined]
+    virtual = cpython.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else ()
     names = Inline((cls.__name__, cls.__qualname__, vars(cls).get("__module__")))
     return Description(
         CLASS,
         (names, type(cls), Inline(cls.__bases__), slots),
-        (*pairs(_members(cls)), Inline(filter(None, (ref() for ref in virtual)))),
+        (*pairs(_members(cls)), Inline(virtual)),
     )
 
 

@@ -160,10 +160,11 @@ def _set_state(value: Any, state: Any, items: Any, entries: Any, setter: Any) ->
 HOOKED = Kind("hooked", _call, _set_state)
 
 
-def by_hooks(value: Any, encoder: EncoderView) -> Description:
+def by_hooks(value: Any, encoder: EncoderView, custom: Any = None) -> Description:
+    """`custom` takes the place of the class's own `__reduce__`."""
     cls: Any = type(value)
     try:
-        custom = copyreg.dispatch_table.get(cls)
+        custom = custom or copyreg.dispatch_table.get(cls)
         reduced: Any = custom(value) if custom else cls.__reduce_ex__(value, 4)
         if isinstance(reduced, str):
             return _global(value, reduced)

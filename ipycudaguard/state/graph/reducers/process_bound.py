@@ -48,7 +48,7 @@ def is_running(value: Any) -> bool:
     if is_a(value, subprocess.Popen):
         return value.returncode is None
     if is_a(value, threading.Condition):
-        return bool(value._waiters)
+        return cpython.has_waiters(value)
     return is_a(value, socket.socket) and value.fileno() >= 0
 
 

@@ -93,12 +93,12 @@ def _geometry(tensor: torch.Tensor) -> Inline:
         tensor = torch.Tensor.detach(tensor)
     shape = Inline(tensor.shape)
     if tensor.layout == torch.sparse_coo:
-        return Inline(("coo", shape, tensor._indices(), tensor._values(), tensor.is_coalesced()))
+        return Inline(("coo", shape, *pytorch.sparse_parts(tensor), tensor.is_coalesced()))
     if tensor.layout in _COMPRESSED:
         parts = [getattr(tensor.detach(), name)() for name in _COMPRESSED[tensor.layout]]
         return Inline(("compressed", shape, tensor.layout, *parts, tensor.detach().values()))
     if tensor.is_quantized:
-        make, args = tensor._reduce_ex_internal(4)
+        make, args = pytorch.reduce_quantized(tensor)
         return Inline(("quantized", make, tensor.untyped_storage(), tensor.dtype, *args[1:5]))
     where = (tensor.storage_offset(), shape, Inline(tensor.stride()), tensor.dtype)
     storage = None if tensor.is_meta else tensor.untyped_storage()
@@ -113,15 +113,15 @@ def _build(family: str, *parts: Any) -> torch.Tensor:
         else:
             view = torch.empty(0, dtype=dtype, device=storage.device)
             view.set_(storage, offset, shape, stride)
-        torch._C._set_conj(view, conjugate)
-        torch._C._set_neg(view, negative)
+        pytorch.set_lazy_flags(view, conjugate, negative)
         return view
     with warnings.catch_warnings(action="ignore"):  # the user has seen these once
         if family == "coo":
             shape, indices, values, coalesced = parts
-            return torch.sparse_coo_tensor(
+            made = torch.sparse_coo_tensor(
                 indices, values, shape, device=values.device, check_invariants=False
-            )._coalesced_(coalesced)
+            )
+            return pytorch.mark_coalesced(made, coalesced)
         if family == "compressed":
             shape, layout, compressed, plain, values = parts
             return torch.sparse_compressed_tensor(
@@ -140,9 +140,9 @@ def _build(family: str, *parts: Any) -> torch.Tensor:
 
 
 def _make_tensor(cls: Any, geometry: list[Any], inference: bool, family: str) -> torch.Tensor:
-    with torch._C.DisableTorchFunction(), torch.inference_mode(inference):
+    with pytorch.no_torch_function(), torch.inference_mode(inference):
         data = _build(*geometry)
-        return data if cls is torch.Tensor else torch.Tensor._make_subclass(cls, data, False)
+        return data if cls is torch.Tensor else pytorch.make_subclass(cls, data)
 
 
 def _same_view(tensor: torch.Tensor, geometry: list[Any]) -> bool:
@@ -153,8 +153,8 @@ def _same_view(tensor: torch.Tensor, geometry: list[Any]) -> bool:
 def _fill_tensor(tensor: Any, cls: type, geometry: list[Any], *content: Any) -> None:
     version, requires_grad, graph, grad, grad_dtype, hooks, late_hooks, *attributes = content
     inference = version is None
-    with torch._C.DisableTorchFunction(), torch.inference_mode(inference), torch.no_grad():
-        before = 0 if inference else tensor._version
+    with pytorch.no_torch_function(), torch.inference_mode(inference), torch.no_grad():
+        before = 0 if inference else pytorch.version(tensor)
         if geometry[0] == "compressed":  # which ignores an assignment to `data`
             data = _build(*geometry)
             tensor.resize_as_sparse_(data).copy_(data)
@@ -174,26 +174,17 @@ def _fill_tensor(tensor: Any, cls: type, geometry: list[Any], *content: Any) -> 
             tensor.retain_grad()
         if (not graph or tensor.retains_grad) and tensor.grad is not grad:
             tensor.grad = grad
-        _set_hooks(tensor, hooks, late_hooks)
+        pytorch.set_hooks(tensor, hooks, late_hooks)
         if not inference:
-            torch._C._autograd._unsafe_set_version_counter((tensor,), (max(version, before),))
+            pytorch.set_version(tensor, max(version, before))
     set_class(tensor, cls)
     NATIVES[dict].write(vars(tensor), *attributes)
-
-
-def _set_hooks(tensor: Any, hooks: Any, late_hooks: Any) -> None:
-    if tensor._backward_hooks is not hooks:
-        tensor._backward_hooks = hooks
-        if tensor.grad_fn is not None and hooks is not None:
-            tensor.grad_fn._register_hook_dict(tensor)
-    if tensor._post_accumulate_grad_hooks is not late_hooks:
-        tensor._post_accumulate_grad_hooks = late_hooks
 
 
 def _make_fresh(*args: Any) -> torch.Tensor:
     tensor = _make_tensor(*args)
     if not args[2]:
-        torch._C._autograd._unsafe_set_version_counter((tensor,), (0,))
+        pytorch.set_version(tensor, 0)
     return tensor
 
 
@@ -205,7 +196,7 @@ def _tensor(tensor: Any, encoder: EncoderView) -> Description:
     cls = type(tensor)
     if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return by_hooks(tensor, encoder)  # a wrapper, whose tensors are its attributes
-    with torch._C.DisableTorchFunction():
+    with pytorch.no_torch_function():
         if tensor.is_nested or tensor.is_mkldnn:
             return by_hooks(tensor, encoder)
         geometry, inference = _geometry(tensor), tensor.is_inference()
@@ -221,13 +212,12 @@ def _tensor(tensor: Any, encoder: EncoderView) -> Description:
             (
                 cls,
                 geometry,
-                None if inference else tensor._version,
+                None if inference else pytorch.version(tensor),
                 tensor.requires_grad,
                 graph,
                 tensor.grad if not graph or tensor.retains_grad else None,
                 Inline([grad_dtype] if grad_dtype != tensor.dtype else []),
-                tensor._backward_hooks,
-                tensor._post_accumulate_grad_hooks,
+                *pytorch.hooks(tensor),
                 *pairs(vars(tensor)),
             ),
         )

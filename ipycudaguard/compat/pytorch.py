@@ -1,0 +1,188 @@
+"""Private parts of PyTorch. The kernels' overrides and the settings have files of their own."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ipycudaguard.compat.probe import private
+
+_HIDING = "hiding our own tensor code from modes and subclasses"
+_BACKWARD = "placing a fault within backward"
+_VERSIONS = "noticing in-place writes to tensors"
+_WRAPPED = "recognising tensors that a subclass or a transform wraps"
+_REMEMBERING = "remembering the indices that have passed a check"
+_HOOKS = "moving the hooks of tensors"
+
+
+@private(_HIDING, nullcontext())
+def no_torch_function() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+@private(_HIDING, nullcontext())
+def no_torch_dispatch() -> AbstractContextManager[Any]:
+    return torch._C._DisableTorchDispatch()
+
+
+@private(_HIDING, nullcontext())
+def no_transforms() -> AbstractContextManager[Any]:
+    return torch._C._DisableFuncTorch()
+
+
+@private(_WRAPPED, False)
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether a subclass, `vmap` or the like stands between the tensor and its values."""
+    keys, key = torch._C._dispatch_keys(tensor), torch._C.DispatchKey
+    wrappers = (key.Python, key.Functionalize, key.FuncTorchBatched, key.FuncTorchGradWrapper)
+    return any(map(keys.has, wrappers))
+
+
+@private("checking launches", False)
+def has_kernel(op: str, key: str) -> bool:
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op, key)
+
+
+@private("reading the arguments of ops", None)
+def schema_arguments(op: Any) -> list[Any] | None:
+    return list(op._schema.arguments)
+
+
+@private("finding tensors without storage", True)
+def has_storage(tensor: Tensor) -> bool:
+    return bool(torch._C._has_storage(tensor))
+
+
+@private(_VERSIONS, 0)
+def version(tensor: Tensor) -> int:
+    return int(tensor._version)
+
+
+@private(_VERSIONS, None)
+def set_version(tensor: Tensor, number: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+@private(_REMEMBERING, None)
+def version_and_owner(tensor: Tensor) -> tuple[int, Tensor] | None:
+    """The version, and the tensor whose views share that counter."""
+    return tensor._version, tensor if tensor._base is None else tensor._base
+
+
+@private(_REMEMBERING, None)
+def tensors_on(storage: UntypedStorage) -> int | None:
+    # The storage's Python object holds one reference, and each tensor on it another.
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+@private(_HOOKS, (None, None))
+def hooks(tensor: Any) -> tuple[Any, Any]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+@private(_HOOKS, None)
+def set_hooks(tensor: Any, during: Any, after: Any) -> None:
+    if tensor._backward_hooks is not during:
+        tensor._backward_hooks = during
+        if tensor.grad_fn is not None and during is not None:
+            tensor.grad_fn._register_hook_dict(tensor)
+    if tensor._post_accumulate_grad_hooks is not after:
+        tensor._post_accumulate_grad_hooks = after
+
+
+@private("printing a moved tensor's `grad_fn` by its name", None)
+def name_backward(function: Any, name: str) -> None:
+    function._backward_cls.__name__ = name
+
+
+@private(_BACKWARD, None)
+def running_node() -> tuple[str, int] | None:
+    """The name and the number of the autograd node that this thread is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+@private(_BACKWARD, -1)
+def latest_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+@private(_BACKWARD, False)
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+@private(_BACKWARD, False)
+def in_function_apply() -> bool:
+    """`Function.apply` turns forward-mode gradients off, as otherwise only inference mode does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def has_context(device: int) -> bool:
+    """Without the private API only the current device is asked, so that no context is created."""
+    known = _has_primary_context(device)
+    return device == torch.cuda.current_device() if known is None else known
+
+
+@private("watching the health of every GPU", None)
+def _has_primary_context(device: int) -> bool | None:
+    return bool(torch._C._cuda_hasPrimaryContext(device))  # type: ignore[attr-defined]
+
+
+@private("tracing a replay", nullcontext())
+def intercepting_ops(launch: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Within the block, each op of this thread goes to `launch(op, args, kwargs)`."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # PyTorch's way to skip it imports the compiler, and adds frames.
+
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return launch(op, args, kwargs or {})
+
+    hide_from_dynamo(Mode.__torch_dispatch__.__code__)
+    return Mode()
+
+
+@private("hiding the checks from `torch.compile`", None)
+def hide_from_dynamo(code: Any) -> None:
+    """Without this, an eager op after a graph break would have its check compiled."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+@private("freeing what `torch.compile` holds in the worker", None)
+def forget_compiled_code() -> None:
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset()
+
+
+# The rest have no fallback. If one fails, the tensor stays where it is, and a note names it.
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor, which need not be coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def mark_coalesced(tensor: Tensor, coalesced: bool) -> Tensor:
+    return tensor._coalesced_(coalesced)
+
+
+def reduce_quantized(tensor: Tensor) -> Any:
+    return tensor._reduce_ex_internal(4)
+
+
+def set_lazy_flags(tensor: Tensor, conjugate: bool, negative: bool) -> None:
+    if conjugate or negative:
+        torch._C._set_conj(tensor, conjugate)
+        torch._C._set_neg(tensor, negative)
+
+
+def make_subclass(cls: Any, data: Tensor) -> Tensor:
+    return torch.Tensor._make_subclass(cls, data, False)
