@@ -1,6 +1,8 @@
 """Puts our own code in front of a method of someone else's object, where it offers no hook."""
 
 import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
 
 @contextlib.contextmanager

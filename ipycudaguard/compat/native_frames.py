@@ -8,12 +8,17 @@ the handler is a few instructions that call glibc, which needs neither.
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
+import os
 import platform
 import re
+import signal
 import struct
 from collections.abc import Iterable
 from pathlib import Path
+
+from ipycudaguard.compat import probe
 
 _MOST_FRAMES = 96
 _GRACE_MICROSECONDS = 100_000

@@ -1,5 +1,6 @@
 """Private parts of PyTorch. The kernels' overrides and the settings have files of their own."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -12,15 +12,15 @@ from contextlib import AbstractContextManager, nullcontext
 from types import FrameType, TracebackType
 from typing import Any, ClassVar, TypeVar, cast
 
-import torch
-
+from ipycudaguard.compat import cpython, probe, pytorch
 from ipycudaguard.diagnose import frames, script
 from ipycudaguard.diagnose.decorator import decorated
 from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.diagnose.launch_report import FaultContext, explain
 from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.report import GuardError, Report, latest
 from ipycudaguard.log import log
+from ipycudaguard.report import GuardError, Report, latest
+from ipycudaguard.report.messages import note
 from ipycudaguard.rules.launch import Fault
 from ipycudaguard.rules.requirement import CHUNK
 from ipycudaguard.rules.rule import Errors

@@ -6,7 +6,7 @@ import itertools
 import os
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,7 +17,7 @@ from ipycudaguard.diagnose import syntax
 from ipycudaguard.diagnose.frames import FrameCopy, cell_frame, locate
 from ipycudaguard.diagnose.names import Names, children, innermost_module
 from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.diagnose.syntax import is_a
+from ipycudaguard.introspection import MISSING, is_a
 from ipycudaguard.report import Operand, Report
 
 MOST_OPERANDS = 24

@@ -9,11 +9,14 @@ import signal
 import sys
 
 from ipycudaguard.compat.native_frames import native_frames, record_native_frames
-from ipycudaguard.diagnose import asserts, frames, syntax
+from ipycudaguard.diagnose import asserts, frames
+from ipycudaguard.diagnose.advice import ask
 from ipycudaguard.diagnose.device_log import DeviceLog
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.introspection import is_a
 from ipycudaguard.report import Hint, Report
+from ipycudaguard.report.messages import REPLAY_CPU, REPLAY_SANITIZER, hint
 
 _FATAL = {
     "SIGSEGV": "Native code used memory that it may not use",

@@ -8,6 +8,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from ipycudaguard.compat import cpython
+
 Function = Callable[..., Any]
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 

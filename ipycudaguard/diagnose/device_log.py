@@ -7,7 +7,8 @@ import re
 from collections import Counter, deque
 
 from ipycudaguard.diagnose import asserts
-from ipycudaguard.report import Assert, Hint, Report
+from ipycudaguard.report import Assert, Report
+from ipycudaguard.report.messages import REPLAY_CPU, REPLAY_TRACE, hint
 
 _MOST_ASSERTS = 20
 _MOST_LINES = 60

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ipycudaguard.compat import ipython
 from ipycudaguard.diagnose import syntax
 from ipycudaguard.diagnose.frames import FrameCopy
 

@@ -7,10 +7,14 @@ import re
 
 import torch
 
+from ipycudaguard.compat import pytorch
 from ipycudaguard.diagnose import exceptions, frames
-from ipycudaguard.diagnose.context import add_context, line_operands
+from ipycudaguard.diagnose.advice import ask
+from ipycudaguard.diagnose.context import LineValue, add_context, line_values, operand
 from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.report import Hint, Operand, Report
+from ipycudaguard.introspection import is_a
+from ipycudaguard.report import Hint, Report
+from ipycudaguard.report.messages import hint, note
 
 _DEVICE_TEXT = re.compile(
     r"CUDA|cuda runtime error|HIP error|CUBLAS|cublas|cuDNN|cuFFT|NCCL|device-side assert"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 _Error = TypeVar("_Error", bound=BaseException)
 _MOST_TEXT = 4000

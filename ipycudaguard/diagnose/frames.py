@@ -13,6 +13,7 @@ from typing import Any
 
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.report import Frame, Report, SourceLine
+from ipycudaguard.report.messages import note
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>", "<eval_with_key>")

@@ -16,7 +16,9 @@ from ipycudaguard.diagnose.frames import FrameCopy, cell_frame
 from ipycudaguard.diagnose.hints import Evidence, hints_for
 from ipycudaguard.diagnose.names import Names
 from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.log import log
 from ipycudaguard.report import Number, Offender, Operand, Report
+from ipycudaguard.report.messages import note
 from ipycudaguard.rules.launch import Fault
 from ipycudaguard.rules.requirement import Requirement
 

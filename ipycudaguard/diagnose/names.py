@@ -15,7 +15,8 @@ from torch.nn import Module
 
 from ipycudaguard.diagnose.frames import FrameCopy, cell_frame
 from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.diagnose.syntax import attributes, is_a, items, mentioned
+from ipycudaguard.diagnose.syntax import items, mentioned
+from ipycudaguard.introspection import attributes, is_a
 
 _MOST_OBJECTS = 30_000
 _MOST_ITEMS = 256

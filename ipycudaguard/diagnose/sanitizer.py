@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ipycudaguard.report import Report
+from ipycudaguard.report.messages import REPLAY_SANITIZER, drop_fix, note
 
 _MOST_LINES = 40
 _PREFIX = re.compile(r"==\d+== ?|========= ?")

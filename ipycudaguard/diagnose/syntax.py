@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ipycudaguard.diagnose.frames import FrameCopy
+from ipycudaguard.introspection import MISSING, attributes, is_a
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _QUOTED_KEY = re.compile(r"""\['([^'"]*)'\]""")

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ipycudaguard.report.messages import add_once
+
 if TYPE_CHECKING:
     from ipycudaguard.report import Report
-
 
 
 def report_of(error: BaseException | None) -> Report | None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipycudaguard.compat import pytorch
 from ipycudaguard.diagnose import checker, frames, user_tensor, values
 from ipycudaguard.diagnose.context import MOST_OPERANDS, add_context, line_values, operand
 from ipycudaguard.diagnose.errors import context_error
@@ -20,7 +21,8 @@ from ipycudaguard.diagnose.launch_report import FaultContext
 from ipycudaguard.diagnose.lineage import MOST_OPS, Input, Lineage, Node, Site, layout_of
 from ipycudaguard.diagnose.names import Names
 from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.report import Hint, Number, Report, Step
+from ipycudaguard.report import Number, Report, Step
+from ipycudaguard.report.messages import REPLAY_TRACE, drop_fix, hint, note
 from ipycudaguard.rules.requirement import Requirement
 from ipycudaguard.rules.rule import INDEX_TYPES
 from ipycudaguard.rules.wrapping import unchecked

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ipycudaguard.compat import pytorch
 from ipycudaguard.diagnose.context import dtype_name
 from ipycudaguard.report import Example, Histogram, Number, Offender, Window
 from ipycudaguard.rules.reading import extremes, read

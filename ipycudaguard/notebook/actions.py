@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal, Protocol
 
+from ipycudaguard.session.options import ReplayMode
+
 Action = Literal["replay", "keep"]
 
 

@@ -14,9 +14,11 @@ from IPython.core.error import UsageError
 from ipycudaguard.notebook.actions import Action
 from ipycudaguard.notebook.display import show_notice, show_report
 from ipycudaguard.report import GuardError, Report
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
 from ipycudaguard.session import health, recovery, replay, status
 from ipycudaguard.session.history import Entry, Source
-from ipycudaguard.session.options import GuardRefused, Options
+from ipycudaguard.session.options import Options, ReplayMode
 from ipycudaguard.session.session import Failure, Session
 
 _OFFERS = ("replay-history", "recover")

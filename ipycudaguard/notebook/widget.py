@@ -12,6 +12,7 @@ from ipycudaguard.notebook.actions import Action, Actions
 from ipycudaguard.notebook.main_thread import run_on_main_thread
 from ipycudaguard.notebook.markup import ROOT_CLASSES, Content, join, prose, stylesheet, tag
 from ipycudaguard.report import Offender, Report, wording
+from ipycudaguard.session.options import ReplayMode
 
 _MODES: dict[str, ReplayMode] = {
     "as it ran": "plain",

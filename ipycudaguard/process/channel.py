@@ -1,9 +1,14 @@
 """Requests in both directions over one private socket. Whoever waits for a reply also serves."""
 
 import contextlib
+import io
+import pickle
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
 from ipycudaguard.protocol.request import R, Request, Route
+from ipycudaguard.state.graph.payload import no_collection
 
 # The first byte of a message says what it is, even if the rest cannot be unpickled.
 _CALL, _NOTIFY, _RETURN, _RAISE = b"C", b"N", b"R", b"E"

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from ipycudaguard.protocol.request import R
 import contextlib
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from ipycudaguard.process.channel import Channel, Disconnected
+from ipycudaguard.protocol.request import R, Request
 
 
 class KernelUnreachable(RuntimeError):

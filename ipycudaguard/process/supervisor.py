@@ -11,15 +11,14 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import Any
+from collections.abc import Iterator
+from typing import Protocol
 
 import psutil
 
 from ipycudaguard.process.channel import Channel, Disconnected
-from ipycudaguard.process.template import DESCRIPTORS, WorkerSpec, python_command
-from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.process.template import python_command
+from ipycudaguard.protocol.to_worker import Descriptors, Hello, Reap, StartWorker
 
 _TICK = 0.1
 _PIPE_READ = 1 << 16

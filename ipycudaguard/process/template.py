@@ -14,12 +14,15 @@ import socket
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from ipycudaguard.compat import cpython, probe
+from ipycudaguard.compat.native_frames import handler_works
+from ipycudaguard.introspection import package
+from ipycudaguard.process.channel import Channel, Disconnected
+from ipycudaguard.protocol.to_worker import Descriptors, Reap, StartWorker
 from ipycudaguard.state import settings
-from ipycudaguard.state.modules.provenance import package
+from ipycudaguard.state.modules.patcher import import_quietly
 
 WORKER = "ipycudaguard.worker.main"
 _NOT_INITIALIZED = 3
@@ -109,7 +112,9 @@ class Template:
         groups = [list(names) for _, names in itertools.groupby(modules, package)]
         if len(groups) > 1:
             for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
-                self._import_safely([name for names in half for name in names if name not in sys.modules])
+                self._import_safely(
+                    [name for names in half for name in names if name not in sys.modules]
+                )
 
     def _try(self, modules: list[str]) -> bool:
         """Import in a child. If that does no harm, the child carries on as the template."""

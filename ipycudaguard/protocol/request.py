@@ -1,6 +1,7 @@
 """The base of every message. Its type argument is the type of the reply."""
 
 from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
 
 R = TypeVar("R")
 Route = tuple[type, Callable[[Any], Any]]

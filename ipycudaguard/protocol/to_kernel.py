@@ -1,6 +1,14 @@
 """What a worker asks of the kernel while it runs a job, and the kernel's replies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ipycudaguard.introspection import MISSING
+from ipycudaguard.protocol.request import Request
+from ipycudaguard.report import Report
+from ipycudaguard.state.graph.payload import Payload
+from ipycudaguard.state.modules.watcher import Path
+from ipycudaguard.state.settings import thaw
 
 Operation = Literal["get", "set", "delete", "call", "invoke"]
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from ipycudaguard.diagnose.exceptions import Shortage
+from ipycudaguard.protocol.request import Request
+from ipycudaguard.protocol.to_kernel import Bindings, Output
 from ipycudaguard.report import Report
-from ipycudaguard.state.graph.decode import Payload
-from ipycudaguard.state.modules.watcher import MISSING, Path
-from ipycudaguard.state.settings import thaw
+from ipycudaguard.state.graph.payload import Payload
+from ipycudaguard.state.modules.comparison import Differences
+from ipycudaguard.state.modules.watcher import Path
 
 # A first run, or one of the replays.
 Mode = Literal["run", "plain", "trace", "cpu", "sanitizer"]

@@ -1,5 +1,16 @@
 """The worker's side of a proxy: it sends each use of one to the kernel."""
 
+from typing import Any
+
+from ipycudaguard.process.link import KernelLink, KernelUnreachable
+from ipycudaguard.protocol.to_kernel import NextChunk, Operation, PrepareCall, ProxyCall, Synced
+from ipycudaguard.proxy.objects import Proxy, proxy_class
+from ipycudaguard.proxy.tables import PROXY, CallTable
+from ipycudaguard.state import settings
+from ipycudaguard.state.containers import Inline
+from ipycudaguard.state.graph.changes import ChangeDetector
+from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.state.graph.payload import Payload
 from ipycudaguard.state.graph.transfer import Roots, pack, unpack
 
 

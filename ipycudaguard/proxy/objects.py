@@ -7,7 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ipycudaguard.state.graph.reducers.registry import look_up
+from ipycudaguard.introspection import look_up
+from ipycudaguard.protocol.to_kernel import Operation
 
 # (index, operation, attribute, args, kwargs)
 Forward = Callable[[int | None, Operation, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -36,7 +37,9 @@ class IsMethod:
     """The kernel's answer when an attribute is a method of the object itself."""
 
 
-def _forward(proxy: Proxy, operation: Operation, name: str, args: Any = (), kwargs: Any = None) -> Any:
+def _forward(
+    proxy: Proxy, operation: Operation, name: str, args: Any = (), kwargs: Any = None
+) -> Any:
     forward, index, _, _ = _fields(proxy)
     return forward(index, operation, name, args, kwargs or {})
 

@@ -7,31 +7,45 @@ models are too large for that, so the user is told when the two sides disagree a
 
 from __future__ import annotations
 
-from ipycudaguard.state.graph.transfer import Roots, pack, unpack
 import gc
 import io
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ipycudaguard.proxy.calls import Call, is_bulk
+from ipycudaguard.compat import cpython, pytorch
+from ipycudaguard.introspection import ATOMS, defining_module, is_a, package
+from ipycudaguard.protocol.request import Route
+from ipycudaguard.protocol.to_kernel import PrepareCall, ProxyCall, ProxyReply, Synced
 from ipycudaguard.proxy.objects import IsMethod
-from ipycudaguard.session.kernel_table import Originals, user_threads
-from ipycudaguard.session.options import GuardRefused
+from ipycudaguard.proxy.tables import CallTable, is_bulk
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
 from ipycudaguard.state import settings
-from ipycudaguard.state.graph.decode import Payload
-from ipycudaguard.state.graph.kinds import ATOMS, Inline, is_a
+from ipycudaguard.state.containers import Inline
+from ipycudaguard.state.graph.changes import ChangeDetector
 from ipycudaguard.state.graph.memory import BlobFile
-from ipycudaguard.state.modules.provenance import defining_module, package
-from ipycudaguard.state.modules.watcher import MISSING
+from ipycudaguard.state.graph.payload import Payload
+from ipycudaguard.state.graph.transfer import Roots, pack, unpack
+from ipycudaguard.state.modules.watcher import fingerprint
 from ipycudaguard.state.reach import mentions
 
 _MOST_SYNCED = 500
 _MOST_EXPLORED = 200_000
 # The way through these leads to the whole kernel.
-_NOT_EXPLORED = {"IPython", "ipykernel", "comm", "jupyter_client", "zmq", "asyncio", "tornado", "logging"}
+_NOT_EXPLORED = {
+    "IPython",
+    "ipykernel",
+    "comm",
+    "jupyter_client",
+    "zmq",
+    "asyncio",
+    "tornado",
+    "logging",
+}
 
 
 def user_threads() -> list[Any]:

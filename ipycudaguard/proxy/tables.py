@@ -5,12 +5,14 @@ from __future__ import annotations
 import types
 import weakref
 from collections import UserDict, deque
+from collections.abc import Callable
 from typing import Any
 
-from ipycudaguard.state.graph.changes import Replica
-from ipycudaguard.state.graph.encode import Encoder
-from ipycudaguard.state.graph.kinds import Description, Kind, is_a
-from ipycudaguard.state.graph.reducers.registry import qualified
+from ipycudaguard.introspection import is_a, qualified
+from ipycudaguard.proxy.objects import SPECIAL_METHODS
+from ipycudaguard.state.containers import Inline
+from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable
+from ipycudaguard.state.graph.table import ObjectTable
 
 PROXY = Kind("proxy", object, by_reference=True)
 SHARED = Kind("shared", object, by_reference=True)

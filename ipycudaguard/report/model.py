@@ -6,6 +6,7 @@ In prose fields, `backticks` mark code. Every other character is plain text.
 from __future__ import annotations
 
 import dataclasses
+import json
 import typing
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, UntypedStorage
 
+from ipycudaguard.compat import pytorch
 from ipycudaguard.rules.requirement import Requirement
 from ipycudaguard.rules.rule import INDEX_TYPES
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ipycudaguard.log import log
+
 # A rule whose own code has failed this often is switched off.
 MOST_ERRORS = 3
-
 
 
 @dataclass

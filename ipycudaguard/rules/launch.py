@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ipycudaguard import extensions
+from ipycudaguard.compat import pytorch
 from ipycudaguard.rules.cache import Cache
 from ipycudaguard.rules.counters import counters
 from ipycudaguard.rules.ops import RULES

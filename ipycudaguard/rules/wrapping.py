@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ipycudaguard import extensions
+from ipycudaguard.compat import pytorch
 from ipycudaguard.compat.override import Interceptor, Override
 from ipycudaguard.rules.cache import cache
 from ipycudaguard.rules.counters import counters

@@ -17,10 +17,10 @@ from typing import Any, NoReturn
 
 import xxhash
 
+from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.session import stored_names
-from ipycudaguard.session.options import GuardRefused
-from ipycudaguard.state.graph.decode import Payload
 from ipycudaguard.state.graph.memory import CHUNK, Blob, BlobFile
+from ipycudaguard.state.graph.payload import Payload
 
 VERSION = 1
 _MAGIC = b"ipycudaguard"

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
 from ipycudaguard.session.health import has_context
-from ipycudaguard.session.kernel_table import Originals
-from ipycudaguard.session.options import GuardRefused
+from ipycudaguard.state.graph.table import ObjectTable
 
 # The least that a CUDA context takes. A larger one is found out when the worker loads.
 _CONTEXT = 256 << 20

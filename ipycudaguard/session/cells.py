@@ -9,7 +9,8 @@ from typing import Any
 
 from IPython.core.displayhook import DisplayHook
 
-from ipycudaguard.protocol.cell import Cell
+from ipycudaguard.compat import ipython
+from ipycudaguard.protocol.to_worker import Cell, ShellIdentity, ShellOptions
 from ipycudaguard.session.history import Source
 
 HEADER = "# %%cudaguard"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ipycudaguard.diagnose.exceptions import first_line
-from ipycudaguard.session.options import GuardRefused
+from ipycudaguard.report.error import GuardRefused
 
 
 def has_context() -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
+from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose.checker import checking, find_report
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.threads import showing_thread_faults

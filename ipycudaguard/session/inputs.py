@@ -4,35 +4,27 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 import types
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import xxhash
 
-from ipycudaguard.protocol.cell import Bindings
-from ipycudaguard.proxy.calls import PROXY
-from ipycudaguard.proxy.objects import SPECIAL_METHODS
+from ipycudaguard.introspection import MISSING, defining_module, is_a
+from ipycudaguard.protocol.to_kernel import Bindings, Fetched, NextChunk
+from ipycudaguard.protocol.to_worker import Cell
 from ipycudaguard.state import settings
-from ipycudaguard.state.graph.changes import Replica
-from ipycudaguard.state.graph.decode import Payload
-from ipycudaguard.state.graph.encode import Digester, Encoder, canonical
-from ipycudaguard.state.graph.kinds import Description, Inline, Record, Unmovable, is_a
-from ipycudaguard.state.graph.lost import WAY_OUT
+from ipycudaguard.state.graph.encode import Encoder, canonical
+from ipycudaguard.state.graph.kinds import Description, Record
 from ipycudaguard.state.graph.memory import Blob, BlobFile
+from ipycudaguard.state.graph.payload import Payload
+from ipycudaguard.state.graph.table import ObjectTable
+from ipycudaguard.state.graph.transfer import add_bytes
 from ipycudaguard.state.modules import patches
 from ipycudaguard.state.modules.comparison import ModuleComparison
-from ipycudaguard.state.modules.provenance import (
-    COMPILER_GLOBALS,
-    defining_module,
-    is_user_module,
-    is_users,
-)
-from ipycudaguard.state.modules.resolver import Resolver
-from ipycudaguard.state.modules.watcher import MISSING, Path, fingerprint
-from ipycudaguard.state.reach import Mentions, mentions
+from ipycudaguard.state.modules.provenance import COMPILER_GLOBALS, is_user_module, is_users
+from ipycudaguard.state.modules.watcher import Path
+from ipycudaguard.state.reach import Mentions, mentions, overwritten
 
 # IPython's record of inputs and outputs, which holds on to every result.
 BOOKKEEPING = re.compile(
@@ -113,7 +105,9 @@ class Inputs:
         self.payload = Payload(records=self.encoder.records)
 
     def _reach(self, found: Mentions, but: frozenset[str] | set[str] = frozenset()) -> None:
-        names = (found.read - but) | {w for w in found.words if found.reads_text or self._is_cheap(w)}
+        names = (found.read - but) | {
+            w for w in found.words if found.reads_text or self._is_cheap(w)
+        }
         if found.everything:
             names |= {name for name in self.namespace if not BOOKKEEPING.fullmatch(name)}
         for name in sorted(names):

@@ -1,6 +1,10 @@
 """Counts interrupts, and lets them raise only where that leaves nothing half done."""
 
 import contextlib
+import math
+import signal
+import threading
+from collections.abc import Iterator
 
 
 class Interrupts:
@@ -34,5 +38,3 @@ class Interrupts:
         if self.count > self._raise_after:
             self._raise_after, self.handled = math.inf, self.count
             raise KeyboardInterrupt
-
-

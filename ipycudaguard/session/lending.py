@@ -6,11 +6,13 @@ import gc
 import sys
 from typing import Any
 
-from ipycudaguard.diagnose.exceptions import summary
-from ipycudaguard.session.kernel_table import Originals
-from ipycudaguard.session.options import GuardRefused
-from ipycudaguard.state.graph.kinds import is_a
+from ipycudaguard.compat import pytorch
+from ipycudaguard.diagnose.exceptions import shortage, summary
+from ipycudaguard.introspection import is_a
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
 from ipycudaguard.state.graph.memory import Blob, BlobFile, HostMemory
+from ipycudaguard.state.graph.table import ObjectTable
 
 
 class Loan:

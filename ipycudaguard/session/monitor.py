@@ -5,20 +5,39 @@ from __future__ import annotations
 import builtins
 import contextlib
 import getpass
-import math
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from IPython.core import page
 
+from ipycudaguard.compat import ipython
 from ipycudaguard.diagnose.device_log import DeviceLog
-from ipycudaguard.process.channel import Remote
+from ipycudaguard.log import log
+from ipycudaguard.process.channel import RemoteError
+from ipycudaguard.process.supervisor import Worker
+from ipycudaguard.protocol.request import Route
+from ipycudaguard.protocol.to_kernel import (
+    BytesMoved,
+    CellFinished,
+    CellStarted,
+    ClearOutput,
+    Display,
+    Log,
+    Output,
+    Page,
+    Prompt,
+    Result,
+    RunMagic,
+    Show,
+    ThreadFault,
+    Traceback,
+)
 from ipycudaguard.report import Report
 from ipycudaguard.session.capacity import size
+from ipycudaguard.session.interrupts import Interrupts
+from ipycudaguard.session.plan import Plan
 
 
 class Stop(BaseException):

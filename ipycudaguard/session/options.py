@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from typing import Literal, NamedTuple
 
 ReplayMode = Literal["plain", "trace", "cpu", "sanitizer"]
 

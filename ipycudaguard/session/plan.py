@@ -1,8 +1,13 @@
 """What to run in a worker, and what running it cost."""
 
-from dataclasses import dataclass
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from ipycudaguard.protocol.to_worker import Mode
+from ipycudaguard.protocol.to_worker import Cell, Mode
+from ipycudaguard.session.options import Options
 from ipycudaguard.session.pool import Tool
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from ipycudaguard.process.supervisor import Template
+import contextlib
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
+from ipycudaguard.log import log
 from ipycudaguard.process.supervisor import Template, Worker
-from ipycudaguard.process.template import WorkerSpec
+from ipycudaguard.protocol.to_worker import CompareModules, ShellIdentity, StartWorker, WarmUp
 from ipycudaguard.session.options import Options
 from ipycudaguard.state import settings
-from ipycudaguard.state.modules.comparison import ModuleComparison
+from ipycudaguard.state.modules.comparison import Differences, ModuleComparison
 from ipycudaguard.state.modules.provenance import is_user_module
 from ipycudaguard.state.modules.watcher import ModuleWatcher
 

@@ -9,26 +9,29 @@ import sys
 import time
 import types
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from ipycudaguard.introspection import MISSING, is_a
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import code_of, note
 from ipycudaguard.session import archive, cells, health
 from ipycudaguard.session.capacity import size
-from ipycudaguard.session.kernel_table import BOOKKEEPING
-from ipycudaguard.session.monitor import Interrupts
-from ipycudaguard.session.options import GuardRefused
+from ipycudaguard.session.inputs import BOOKKEEPING
+from ipycudaguard.session.interrupts import Interrupts
 from ipycudaguard.session.session import Session
-from ipycudaguard.state.graph.changes import Replica, no_collection
-from ipycudaguard.state.graph.decode import Payload, references
 from ipycudaguard.state.graph.encode import Encoder
-from ipycudaguard.state.graph.kinds import Description, Record, is_a
+from ipycudaguard.state.graph.kinds import Description, Record
 from ipycudaguard.state.graph.lost import LOST
+from ipycudaguard.state.graph.payload import Payload, no_collection, references
 from ipycudaguard.state.graph.reducers.code import CODE
+from ipycudaguard.state.graph.table import ObjectTable
+from ipycudaguard.state.graph.transfer import pack, unpack
 from ipycudaguard.state.modules.provenance import is_installed
 from ipycudaguard.state.modules.resolver import Resolver, specials
-from ipycudaguard.state.modules.watcher import MISSING
 from ipycudaguard.state.reach import mentions
 
 # What a lost record says it stands for, when that is a storage on the GPU.

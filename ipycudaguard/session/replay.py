@@ -13,10 +13,12 @@ from typing import Literal
 from IPython.core.error import StdinNotImplementedError
 
 from ipycudaguard.report import Replay, Report
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
 from ipycudaguard.session import cells, health
 from ipycudaguard.session.history import Entry
-from ipycudaguard.session.options import GuardRefused, Options
-from ipycudaguard.session.run import Plan
+from ipycudaguard.session.options import Options, ReplayMode
+from ipycudaguard.session.plan import Plan
 from ipycudaguard.session.session import Failure, Session
 
 Verdict = Literal["reproduced", "a different failure"]

@@ -1,10 +1,33 @@
 """Runs a plan in a worker, from the snapshot to the worker's outcome. It commits nothing."""
 
-from ipycudaguard.report import wording
 import contextlib
+import os
+from contextlib import ExitStack
+from typing import Any
 
+from ipycudaguard.compat import probe
 from ipycudaguard.diagnose import crash
-from ipycudaguard.protocol.to_worker import Job
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.log import log
+from ipycudaguard.process.channel import Disconnected
+from ipycudaguard.protocol.to_kernel import Fetched, FetchVariable, NextChunk
+from ipycudaguard.protocol.to_worker import Job, Outcome
+from ipycudaguard.proxy.server import ProxyServer, user_threads
+from ipycudaguard.report import Report, wording
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
+from ipycudaguard.session import capacity, cells, health
+from ipycudaguard.session.inputs import Inputs
+from ipycudaguard.session.lending import Loan
+from ipycudaguard.session.monitor import Monitor, Stop
+from ipycudaguard.session.plan import Costs
+from ipycudaguard.session.pool import Pool, PooledWorker
+from ipycudaguard.session.transaction import Transaction
+from ipycudaguard.state import settings
+from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.state.graph.payload import Payload, no_collection
+from ipycudaguard.state.modules import patches
+from ipycudaguard.state.modules.watcher import Path
 from ipycudaguard.state.reach import mentions
 
 
@@ -90,7 +113,9 @@ class WorkerRun:
         cleanup.callback(snapshot.clear)
         results = transaction.open_results(worker.inbound, progress.advance)
         inputs = Inputs(transaction.table, worker.comparison)
-        proxies = ProxyServer(transaction.detector, snapshot, results, self.monitor.interrupts.raising)
+        proxies = ProxyServer(
+            transaction.detector, snapshot, results, self.monitor.interrupts.raising
+        )
         cleanup.callback(self._collect_notes, inputs, proxies)
         options, level = cells.shell_options(self.shell), log.getEffectiveLevel()
         job = Job(plan.cells, plan.mode, plan.options.checks, options, level)
@@ -98,7 +123,11 @@ class WorkerRun:
         imports: set[str] = set()
         if not plan.from_nothing:
             code = cells.compiled(self.shell, plan.cells[0])
-            imports, job.payload, job.bindings = mentions(code).imports, inputs.payload, inputs.bindings
+            imports, job.payload, job.bindings = (
+                mentions(code).imports,
+                inputs.payload,
+                inputs.bindings,
+            )
             job.differing = self._snapshot(worker, inputs, code, targets, snapshot)
             if plan.options.lend and plan.mode != "cpu":
                 loan = Loan(transaction.table, job.payload.blobs, snapshot)
@@ -135,7 +164,10 @@ class WorkerRun:
             # What is lent must wait in the snapshot, to be refilled from it.
             inputs.write(file, streamed=not plan.options.lend)
         self._remember(inputs.payload)
-        self.costs.variables, self.costs.objects = list(table.variables), len(inputs.payload.records)
+        self.costs.variables, self.costs.objects = (
+            list(table.variables),
+            len(inputs.payload.records),
+        )
         log.debug("Sending %s, in %d objects.", self.costs.variables, self.costs.objects)
         return table.resolver.differing
 

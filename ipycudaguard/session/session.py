@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from ipycudaguard.report import wording
 import atexit
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ipycudaguard.diagnose.exceptions import shown_as
-from ipycudaguard.report import GuardError, Report, latest
+from ipycudaguard.protocol.to_kernel import Output
+from ipycudaguard.report import GuardError, Report, latest, wording
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import code_of, note
 from ipycudaguard.session import cells, health
 from ipycudaguard.session.history import Entry, Source
-from ipycudaguard.session.kernel_table import SET_ORDER
-from ipycudaguard.session.monitor import Interrupts, show
-from ipycudaguard.session.options import UNCHANGED, GuardRefused, Options
+from ipycudaguard.session.interrupts import Interrupts
+from ipycudaguard.session.monitor import Monitor, show
+from ipycudaguard.session.options import Options
+from ipycudaguard.session.plan import Costs, Plan
 from ipycudaguard.session.pool import Pool
-from ipycudaguard.session.run import Attempt, Costs, Plan
-from ipycudaguard.session.transaction import Work
+from ipycudaguard.session.run import WorkerRun
+from ipycudaguard.session.transaction import Transaction
 from ipycudaguard.state.modules import patches
+from ipycudaguard.state.modules.resolver import Resolver, specials
 
 
 @dataclass(eq=False)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from ipycudaguard.report import wording
 import sys
 from collections.abc import Iterator
 
+from ipycudaguard.compat import probe
+from ipycudaguard.protocol.to_worker import ERROR_LABEL
+from ipycudaguard.report import wording
 from ipycudaguard.rules.counters import counters
 from ipycudaguard.session import health
 from ipycudaguard.session.capacity import size
-from ipycudaguard.session.run import Costs
+from ipycudaguard.session.plan import Costs
 from ipycudaguard.session.session import Session
+from ipycudaguard.state import settings
 
 _PARTS = {
     "start": "readying the worker",

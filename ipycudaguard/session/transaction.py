@@ -7,24 +7,31 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
+from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose.exceptions import shown_as, summary
-from ipycudaguard.process.template import import_quietly
-from ipycudaguard.protocol.cell import Outcome
-from ipycudaguard.session.kernel_table import Originals
-from ipycudaguard.session.monitor import Interrupts
-from ipycudaguard.session.options import UNCHANGED, GuardRefused
+from ipycudaguard.introspection import MISSING, package
+from ipycudaguard.log import log
+from ipycudaguard.protocol.to_worker import Outcome
+from ipycudaguard.proxy.tables import KernelTable
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
+from ipycudaguard.session.interrupts import Interrupts
 from ipycudaguard.state import settings
-from ipycudaguard.state.graph.changes import no_collection
+from ipycudaguard.state.graph.changes import ChangeDetector
 from ipycudaguard.state.graph.decode import Decoder
 from ipycudaguard.state.graph.lost import Lost, LostError
 from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.state.graph.payload import Payload, no_collection
 from ipycudaguard.state.modules import patches
-from ipycudaguard.state.modules.provenance import PROCESS_PACKAGES, package
-from ipycudaguard.state.modules.watcher import MISSING
+from ipycudaguard.state.modules.patcher import import_quietly
+from ipycudaguard.state.modules.provenance import PROCESS_PACKAGES
+from ipycudaguard.state.modules.resolver import Resolver
 from ipycudaguard.worker import tracebacks
 
 _LARGE = 16 << 20

@@ -1,6 +1,10 @@
 """Built-in containers, read and written below any methods that a subclass overrides."""
 
 import threading
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 
 class Inline(list[Any]):
@@ -92,5 +96,3 @@ NATIVES: dict[type, Native] = {
 
 def native(cls: type) -> Native:
     return next(NATIVES[base] for base in cls.__mro__ if type(base) is type and base in NATIVES)
-
-

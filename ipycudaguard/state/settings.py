@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import io
 import logging
 import operator
@@ -13,14 +14,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ipycudaguard import extensions
 from ipycudaguard.compat import library_settings as libraries
-from ipycudaguard.compat import torch_settings
-from ipycudaguard.state.modules.provenance import (
-    PROCESS_PACKAGES,
-    defining_module,
-    is_users,
-    package,
-)
+from ipycudaguard.compat import probe, torch_settings
+from ipycudaguard.introspection import defining_module, package
+from ipycudaguard.state.modules.provenance import PROCESS_PACKAGES, is_users
 
 # Each process has its own, since it is read once.
 BLOCKING = "CUDA_LAUNCH_BLOCKING"
@@ -189,10 +187,14 @@ LATE: dict[str, Setting] = {
     ),
     "NumPy's print options": _keywords("numpy", "get_printoptions", "set_printoptions"),
     "NumPy's error handling": _keywords("numpy", "geterr", "seterr"),
-    "pandas's options": Setting("pandas._config.config", libraries.get_pandas, libraries.set_pandas),
+    "pandas's options": Setting(
+        "pandas._config.config", libraries.get_pandas, libraries.set_pandas
+    ),
     "matplotlib's rcParams": Setting("matplotlib", _get_matplotlib, _set_matplotlib),
     "scikit-learn's configuration": _keywords("sklearn", "get_config", "set_config"),
-    "Accelerate's state": Setting("accelerate.state", libraries.get_accelerate, libraries.set_accelerate),
+    "Accelerate's state": Setting(
+        "accelerate.state", libraries.get_accelerate, libraries.set_accelerate
+    ),
     EXTENSIONS: _pair(extensions.__name__, "everything", "replace"),
     "display formats": Setting("IPython", _get_formats, _set_formats),
 }

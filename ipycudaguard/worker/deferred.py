@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ipycudaguard.state.graph.changes import Replica
-from ipycudaguard.state.graph.decode import Payload
 from ipycudaguard.state.graph.memory import CHUNK, BlobFile, HostMemory, digest
+from ipycudaguard.state.graph.payload import Payload
+from ipycudaguard.state.graph.table import ObjectTable
+from ipycudaguard.state.graph.transfer import add_bytes
 
 _BLOCK = 1 << 20
 

@@ -1,6 +1,12 @@
 """Lets go of a cell's copies. Their originals live on, so no finalizer may run for them."""
 
-import contextlib
+import gc
+import weakref
+
+import torch
+
+from ipycudaguard.introspection import is_a
+from ipycudaguard.state.graph.table import ObjectTable
 
 
 def release(table: ObjectTable) -> None:

@@ -2,38 +2,54 @@
 
 from __future__ import annotations
 
-from ipycudaguard import extensions
-from ipywidgets import Widget
-from ipycudaguard.compat import torch_settings
-from ipycudaguard.worker.release import release
 import contextlib
 import ctypes
+import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 from typing import Any
 
+import torch
+
+from ipycudaguard import extensions
+from ipycudaguard.compat import cpython, pytorch, torch_settings
+from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose import errors
 from ipycudaguard.diagnose.checker import checking, find_report
-from ipycudaguard.diagnose.exceptions import summary
+from ipycudaguard.diagnose.exceptions import first_line, shortage, summary
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.threads import showing_thread_faults
-from ipycudaguard.protocol.cell import Cell, Job, Outcome
-from ipycudaguard.report import Report
+from ipycudaguard.introspection import MISSING
+from ipycudaguard.log import log
+from ipycudaguard.process.link import KernelLink
+from ipycudaguard.protocol.to_kernel import (
+    BytesMoved,
+    CellFinished,
+    CellStarted,
+    FetchVariable,
+    ThreadFault,
+)
+from ipycudaguard.protocol.to_worker import ERROR_LABEL, Cell, Descriptors, Job, Outcome
+from ipycudaguard.proxy.client import ProxyClient
+from ipycudaguard.proxy.tables import WorkerTable
+from ipycudaguard.report.messages import note
 from ipycudaguard.state import settings
-from ipycudaguard.state.graph.changes import no_collection
-from ipycudaguard.state.graph.kinds import Inline
-from ipycudaguard.state.graph.lost import LOST, WAY_OUT, Lost
+from ipycudaguard.state.containers import Inline
+from ipycudaguard.state.graph.changes import ChangeDetector
+from ipycudaguard.state.graph.lost import LOST, Lost
+from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.state.graph.payload import Payload, no_collection
+from ipycudaguard.state.graph.transfer import outline
 from ipycudaguard.state.modules import patches
 from ipycudaguard.state.modules.patcher import ModulePatcher
 from ipycudaguard.state.modules.provenance import COMPILER_GLOBALS
-from ipycudaguard.state.modules.watcher import MISSING
+from ipycudaguard.state.modules.resolver import Resolver, specials
 from ipycudaguard.worker import tracebacks
 from ipycudaguard.worker.deferred import DeferredBytes
+from ipycudaguard.worker.release import release
 from ipycudaguard.worker.shell import WorkerShell
-from ipycudaguard.worker.table import Copies
 
 _NOT_VARIABLES = ("__warningregistry__", "__builtins__", *COMPILER_GLOBALS)
 
@@ -245,7 +261,9 @@ class JobRun:
         outcome.early = {name: value for name, value in early.items() if value != self._early[name]}
         outcome.results = [add("_", result) for result in self.shell.results]
         if error:
-            outcome.error = add(ERROR_LABEL, Inline((error, tracebacks.frames(error, self.namespace))))
+            outcome.error = add(
+                ERROR_LABEL, Inline((error, tracebacks.frames(error, self.namespace)))
+            )
         known = [index for index in table.owners if index in self.detector.signatures]
         payload, owners = outline(table, roots, updated)
         outcome.payload = payload

@@ -4,27 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import logging
 import os
 import resource
 import traceback
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from ipywidgets import Widget
 
+from ipycudaguard.compat import probe
 from ipycudaguard.diagnose.crash import record_crashes
+from ipycudaguard.log import log
 from ipycudaguard.process.channel import Channel, Disconnected
-from ipycudaguard.process.template import import_quietly
-from ipycudaguard.protocol.cell import Job, Outcome
+from ipycudaguard.process.link import KernelLink
+from ipycudaguard.protocol.to_kernel import Log
+from ipycudaguard.protocol.to_worker import (
+    CompareModules,
+    Descriptors,
+    Hello,
+    Job,
+    Outcome,
+    ShellIdentity,
+    WarmUp,
+)
 from ipycudaguard.state import settings
-from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.reducers import load_kinds
-from ipycudaguard.state.modules.patcher import ModulePatcher
-from ipycudaguard.state.modules.resolver import Resolver, specials
+from ipycudaguard.state.modules.comparison import Differences
+from ipycudaguard.state.modules.patcher import ModulePatcher, import_quietly
 from ipycudaguard.worker import shell, streams
-from ipycudaguard.worker.link import KernelLink
-from ipycudaguard.worker.run import Run
-from ipycudaguard.worker.table import Copies
+from ipycudaguard.worker.run import JobRun
 
 load_kinds("torch")
 _shell, _patcher = shell.shell(), ModulePatcher()

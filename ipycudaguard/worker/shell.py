@@ -9,7 +9,6 @@ import importlib
 import linecache
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 from IPython.core.displayhook import DisplayHook
@@ -18,9 +17,21 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ipycudaguard.protocol.cell import Cell
+from ipycudaguard.compat import ipython
+from ipycudaguard.process.link import KernelLink
+from ipycudaguard.protocol.to_kernel import (
+    ClearOutput,
+    Display,
+    Output,
+    Page,
+    Prompt,
+    Result,
+    RunMagic,
+    Show,
+    Traceback,
+)
+from ipycudaguard.protocol.to_worker import Cell, ShellIdentity, ShellOptions
 from ipycudaguard.report import Report
-from ipycudaguard.worker.link import KernelLink
 from ipycudaguard.worker.tracebacks import without_our_frames
 
 # These act on the kernel's shell, so they run there.

@@ -1,6 +1,5 @@
 """The exception of a stopped launch: who can catch it, and where its report survives."""
 
-from ipycudaguard.diagnose import checker
 import asyncio
 import contextlib
 import functools
@@ -13,6 +12,7 @@ import pytest
 import torch
 
 from diagnose.cells import DEVICE, Cell, cpu_only, fault, prepared
+from ipycudaguard.diagnose import checker
 from ipycudaguard.diagnose.checker import checking, find_report
 from ipycudaguard.report import GuardError, latest
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+
+from ipycudaguard import extensions
+from ipycudaguard.diagnose.advice import ask
 from ipycudaguard.diagnose.hints import indices, reals
 from ipycudaguard.diagnose.hints.evidence import Evidence
 from ipycudaguard.report import Hint

@@ -15,7 +15,7 @@ from torch.nn import Module
 from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.names import Names, modules_on
-from ipycudaguard.diagnose.syntax import is_a
+from ipycudaguard.introspection import is_a
 from ipycudaguard.report import Number, Report
 from ipycudaguard.rules.launch import Fault
 from ipycudaguard.rules.requirement import Requirement, chunks

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.hints.evidence import Evidence
-from ipycudaguard.diagnose.syntax import attributes
+from ipycudaguard.introspection import attributes
 from ipycudaguard.report import Hint
+from ipycudaguard.report.messages import hint
 from ipycudaguard.rules.requirement import CHUNK
 
 _POSITIONAL = re.compile(r"(^|_)(pos|position|positions|positional|wpe|pe)(_|$)|^pos_?emb")

@@ -11,8 +11,9 @@ from torch.nn import Module, Parameter
 
 from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.hints.evidence import Evidence
-from ipycudaguard.diagnose.syntax import is_a
+from ipycudaguard.introspection import is_a
 from ipycudaguard.report import Hint
+from ipycudaguard.report.messages import REPLAY_TRACE, hint, note
 
 _MOST_NODES = 20_000
 _CAST_NAN = (-(2**63), -(2**31))  # what NaN becomes as an integer on x86

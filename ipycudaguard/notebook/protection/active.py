@@ -7,9 +7,10 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose.threads import showing_thread_faults
 from ipycudaguard.notebook.protection import remarks
 from ipycudaguard.rules.cache import cache

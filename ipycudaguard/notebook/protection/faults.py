@@ -9,12 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ipycudaguard.compat import cpython
 from ipycudaguard.diagnose import frames
 from ipycudaguard.diagnose.checker import StoppedLaunch, current_stack, find_report, stop
 from ipycudaguard.diagnose.exceptions import shown_as
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.notebook.protection.switch import RunningCell
 from ipycudaguard.report import GuardError, Report
+from ipycudaguard.report.messages import add_once
 from ipycudaguard.rules.launch import Fault
 
 _POOL_MODULE = "concurrent.futures.thread"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ipycudaguard.report.messages import note
 from ipycudaguard.rules.counters import RuleErrors
 
 LONG_CELL_SECONDS = 10.0

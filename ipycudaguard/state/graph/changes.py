@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import xxhash
 
-from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.state.graph import memory
-from ipycudaguard.state.graph.decode import Decoder, Payload
-from ipycudaguard.state.graph.encode import Digester, Encoder, canonical
-from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, is_flat
-from ipycudaguard.state.graph.lost import LOST, Lost
-from ipycudaguard.state.graph.memory import BlobFile
-from ipycudaguard.state.graph.reducers import ANCHORED, SPECIAL, Reducer
-from ipycudaguard.state.graph.table import Table
-from ipycudaguard.state.modules.resolver import Resolver
+from ipycudaguard.state.graph.encode import Digester, canonical
+from ipycudaguard.state.graph.kinds import (
+    Record,
+    is_flat,
+)
+from ipycudaguard.state.graph.table import ObjectTable
 
 
 class Signature(NamedTuple):

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import marshal
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.state.graph.kinds import KINDS, Kind, Record
-from ipycudaguard.state.graph.memory import Blob, BlobFile
+from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.state.graph.payload import Payload, references
 from ipycudaguard.state.graph.reducers import load_kinds
 from ipycudaguard.state.graph.reducers.objects import HOOKED
+from ipycudaguard.state.graph.table import ObjectTable
 
 # Once one object has been updated there is no way back, so nothing in a hook stops the rest.
 _HOOK_ERRORS = (Exception, SystemExit, KeyboardInterrupt)

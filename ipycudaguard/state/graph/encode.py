@@ -5,22 +5,17 @@ from __future__ import annotations
 import marshal
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
+from ipycudaguard.introspection import ATOMS
+from ipycudaguard.state.containers import Inline
 from ipycudaguard.state.graph import memory
-from ipycudaguard.state.graph.kinds import (
-    ATOMS,
-    Description,
-    Inline,
-    Kind,
-    Later,
-    Record,
-    Unmovable,
-)
+from ipycudaguard.state.graph.kinds import Description, Kind, Later, Record, Unmovable
 from ipycudaguard.state.graph.reducers import describe
 from ipycudaguard.state.graph.reducers.containers import DICT
+from ipycudaguard.state.graph.table import ObjectTable
 
 Observer = Callable[[Any, Description], None]
 _NO_ARGS: list[Any] = []  # records are never written to, so they may share their parts

@@ -6,10 +6,13 @@ it. The same `fill` builds a copy and updates an original, so identity survives 
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from ipycudaguard.introspection import ATOMS, is_a, look_up
+from ipycudaguard.state.containers import Inline, native
 from ipycudaguard.state.graph.memory import Memory
 
 # Recovery files hold these names, and each kind's argument and content layout.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from ipycudaguard.report.messages import note
 from ipycudaguard.state.graph.kinds import Kind
-
 
 
 class LostError(RuntimeError):

@@ -82,7 +82,9 @@ def _write(fd: int, chunk: memoryview, position: int) -> int:
 class BlobFile:
     """Owns a file of blobs. It is written, not mapped, so that a full disk is an OSError."""
 
-    def __init__(self, fd: int, end: int = 0, on_progress: Callable[[int], None] = lambda size: None) -> None:
+    def __init__(
+        self, fd: int, end: int = 0, on_progress: Callable[[int], None] = lambda size: None
+    ) -> None:
         self.fd, self.end, self.on_progress = fd, end, on_progress
         self.close = weakref.finalize(self, os.close, fd)
 

@@ -1,6 +1,14 @@
 """What crosses between processes: records of objects, and where their bytes lie."""
 
+import contextlib
+import gc
 import marshal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ipycudaguard.state.graph.kinds import Record
+from ipycudaguard.state.graph.memory import Blob
 
 
 @dataclass

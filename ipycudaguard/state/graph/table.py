@@ -1,6 +1,18 @@
 """The object table: one index for each object, the same in kernel and worker, for one cell."""
 
 import bisect
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ipycudaguard.introspection import MISSING, attributes, is_a
+from ipycudaguard.report import Kind
+from ipycudaguard.report.messages import note
+from ipycudaguard.state.graph.kinds import ANCHORED, SPECIAL, Description, Unmovable
+from ipycudaguard.state.graph.lost import LOST, Lost
+from ipycudaguard.state.graph.memory import Memory
+from ipycudaguard.state.modules.resolver import Resolver
 
 
 class ObjectTable:
@@ -86,7 +98,9 @@ class ObjectTable:
     def rebound(self, names: Iterable[str], new: bool) -> list[tuple[str, Any]]:
         """The variables that the other process must be sent again. `new` adds those it lacks."""
         present = ((name, self.namespace[name]) for name in names if name in self.namespace)
-        found = [(n, v) for n, v in present if v is not self.variables.get(n, MISSING if new else v)]
+        found = [
+            (n, v) for n, v in present if v is not self.variables.get(n, MISSING if new else v)
+        ]
         self.variables.update(found)
         return found
 

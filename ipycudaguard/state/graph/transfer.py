@@ -1,6 +1,13 @@
 """Packs objects into a payload, and unpacks one."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 from ipycudaguard.state.graph.decode import Ask, Decoder
+from ipycudaguard.state.graph.encode import Encoder
+from ipycudaguard.state.graph.memory import BlobFile
+from ipycudaguard.state.graph.payload import Payload
+from ipycudaguard.state.graph.table import ObjectTable
 
 Roots = Iterable[tuple[str, Any]]
 

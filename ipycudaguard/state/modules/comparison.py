@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from ipycudaguard.process.channel import Channel
-from ipycudaguard.state import settings
+from ipycudaguard.introspection import module_dict
+from ipycudaguard.report.messages import note
 from ipycudaguard.state.modules import patches
-from ipycudaguard.state.modules.provenance import is_user_module, module_dict
-from ipycudaguard.state.modules.watcher import ModuleWatcher, Path, peek
-
+from ipycudaguard.state.modules.provenance import is_user_module
+from ipycudaguard.state.modules.watcher import Fingerprint, ModuleWatcher, Path, peek
 
 # By a module's name: the fingerprints of its slots in the worker, or None if they all match.
 Differences = dict[str, dict[Path, Fingerprint] | None]

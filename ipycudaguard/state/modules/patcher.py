@@ -9,17 +9,13 @@ import sys
 import types
 from typing import Any
 
-from ipycudaguard.process.template import import_quietly
+from ipycudaguard.introspection import MISSING
+from ipycudaguard.report.messages import note
 from ipycudaguard.state.modules import patches
+from ipycudaguard.state.modules.comparison import Differences
 from ipycudaguard.state.modules.provenance import is_user_module
 from ipycudaguard.state.modules.resolver import Resolver
-from ipycudaguard.state.modules.watcher import (
-    MISSING,
-    Fingerprint,
-    ModuleWatcher,
-    Path,
-    fingerprint,
-)
+from ipycudaguard.state.modules.watcher import ModuleWatcher, Path, fingerprint
 
 
 class ModulePatcher:
@@ -38,8 +34,7 @@ class ModulePatcher:
         for name in stale:
             self.watcher.snapshots[name].digest  # noqa: B018  (so that workers inherit it)
 
-    def compare(
-        self, digests: dict[str, int], files: dict[str, str]) -> Differences:
+    def compare(self, digests: dict[str, int], files: dict[str, str]) -> Differences:
         """Import what the kernel has, and describe the modules that then differ from its own."""
         missing = [name for name in digests if name not in sys.modules]
         import_quietly(missing)

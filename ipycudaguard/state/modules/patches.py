@@ -16,25 +16,10 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ipycudaguard.state.graph.kinds import is_a
-from ipycudaguard.state.graph.reducers.registry import look_up
-from ipycudaguard.state.modules.provenance import (
-    COMPILER_GLOBALS,
-    PROCESS_PACKAGES,
-    defining_module,
-    is_user_module,
-    module_dict,
-    package,
-)
+from ipycudaguard.introspection import MISSING, defining_module, is_a, look_up, module_dict, package
+from ipycudaguard.state.modules.provenance import COMPILER_GLOBALS, PROCESS_PACKAGES, is_user_module
 from ipycudaguard.state.modules.resolver import CONTAINERS, Resolver, is_state
-from ipycudaguard.state.modules.watcher import (
-    MISSING,
-    Fingerprint,
-    ModuleSnapshot,
-    Path,
-    fingerprint,
-    peek,
-)
+from ipycudaguard.state.modules.watcher import Fingerprint, ModuleSnapshot, Path, fingerprint, peek
 
 # The compiler patches torch while it runs, and keeps its own record of having done so.
 _COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "triton")

@@ -10,9 +10,8 @@ import sys
 import sysconfig
 import types
 from pathlib import Path
-from typing import Any
 
-from ipycudaguard.state.graph.kinds import is_a
+from ipycudaguard.introspection import defining_module, is_a, module_dict, package
 
 # These run the process itself. Their state is never compared or copied.
 PROCESS_PACKAGES = frozenset(

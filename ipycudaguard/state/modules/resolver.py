@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import enum
 import sys
 import types
@@ -10,15 +11,9 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ipycudaguard.state.graph.kinds import ATOMS, is_a
-from ipycudaguard.state.graph.reducers.containers import native
-from ipycudaguard.state.graph.reducers.registry import look_up
-from ipycudaguard.state.modules.provenance import (
-    defining_module,
-    is_user_module,
-    is_users,
-    module_dict,
-)
+from ipycudaguard.introspection import ATOMS, defining_module, is_a, look_up, module_dict
+from ipycudaguard.state.containers import native
+from ipycudaguard.state.modules.provenance import is_user_module, is_users
 from ipycudaguard.state.modules.watcher import ModuleWatcher, Path, fingerprint, peek
 
 CONTAINERS = (dict, list, set, OrderedDict, defaultdict, deque)

@@ -15,15 +15,9 @@ from typing import Any
 
 import xxhash
 
-from ipycudaguard.state.graph.kinds import ATOMS, is_a
-from ipycudaguard.state.modules.provenance import (
-    PROCESS_PACKAGES,
-    defining_module,
-    is_installed,
-    is_user_module,
-    module_dict,
-    package,
-)
+from ipycudaguard.compat import cpython
+from ipycudaguard.introspection import ATOMS, MISSING, defining_module, is_a, module_dict, package
+from ipycudaguard.state.modules.provenance import PROCESS_PACKAGES, is_installed, is_user_module
 from ipycudaguard.state.reach import mentions
 
 # A module's name, then attribute names.

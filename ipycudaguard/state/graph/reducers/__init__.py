@@ -5,18 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from ipycudaguard.state.graph.kinds import Description
+from ipycudaguard import extensions
+from ipycudaguard.introspection import qualified
+from ipycudaguard.state.containers import native
+from ipycudaguard.state.graph.kinds import ANCHORED, NAMED, SPECIAL, Description
 from ipycudaguard.state.graph.reducers import code, containers, objects, process_bound, system
-from ipycudaguard.state.graph.reducers.registry import (
-    ANCHORED,
-    NAMED,
-    REDUCERS,
-    SPECIAL,
-    Reducer,
-    qualified,
-)
+from ipycudaguard.state.graph.reducers.registry import REDUCERS, EncoderView, Reducer
 from ipycudaguard.state.modules.provenance import is_users
-
 
 # Importing these registers their reducers.
 __all__ = ["code", "describe", "load_kinds", "system"]

@@ -5,16 +5,16 @@ from __future__ import annotations
 import mmap
 import os
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ipycudaguard.state.graph.kinds import Description, Inline, Kind, Later, is_a
+from ipycudaguard.introspection import defining_module, is_a
+from ipycudaguard.state.containers import Inline
+from ipycudaguard.state.graph.kinds import Description, Kind, Later
 from ipycudaguard.state.graph.memory import HostMemory
 from ipycudaguard.state.graph.reducers.objects import by_hooks, layout, write_attributes
-from ipycudaguard.state.graph.reducers.registry import reduces
-from ipycudaguard.state.modules.provenance import defining_module
-
+from ipycudaguard.state.graph.reducers.registry import EncoderView, reduces
 
 Array = np.ndarray[Any, Any]
 

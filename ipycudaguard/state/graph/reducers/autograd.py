@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from ipycudaguard.compat import pytorch
+
 
 class CutGraphError(RuntimeError):
     """`backward` reached a tensor whose history lies in another process."""

@@ -15,11 +15,13 @@ import types
 import typing
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ipycudaguard.compat import cpython
 from ipycudaguard.diagnose import decorator
-from ipycudaguard.state.graph.kinds import Description, Inline, Kind, Unmovable, pairs
-from ipycudaguard.state.graph.reducers.containers import NATIVES
+from ipycudaguard.introspection import defining_module, module_dict
+from ipycudaguard.state.containers import NATIVES, Inline
+from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
 from ipycudaguard.state.graph.reducers.objects import (
     HOOKED,
     layout,
@@ -27,9 +29,8 @@ from ipycudaguard.state.graph.reducers.objects import (
     own_slots,
     write_attributes,
 )
-from ipycudaguard.state.graph.reducers.registry import reduces
-from ipycudaguard.state.modules.provenance import defining_module, is_users, module_dict
-
+from ipycudaguard.state.graph.reducers.registry import EncoderView, reduces
+from ipycudaguard.state.modules.provenance import is_users
 
 _FUNCTION_FIELDS = (
     *("__code__", "__name__", "__qualname__", "__module__", "__doc__"),

@@ -1,6 +1,21 @@
 """Lists, tuples, dicts and sets."""
 
-import types
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from ipycudaguard.report import Kind
+from ipycudaguard.state.containers import (
+    NATIVES,
+    Inline,
+    read_dict,
+    write_dict,
+    write_list,
+    write_ordered,
+    write_set,
+)
+from ipycudaguard.state.graph.kinds import Description, Later
+from ipycudaguard.state.graph.reducers.registry import EncoderView, Reducer
 
 
 def _fill_ordered(value: OrderedDict[Any, Any], *content: list[Any]) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ipycudaguard.state.graph.kinds import Description, Inline, Kind
-from ipycudaguard.state.graph.reducers.registry import reduces
-
+from ipycudaguard.state.containers import Inline
+from ipycudaguard.state.graph.kinds import Description, Kind
+from ipycudaguard.state.graph.reducers.registry import EncoderView, reduces
 
 
 class _Elsewhere:

@@ -10,14 +10,15 @@ import struct
 import sys
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ipycudaguard.state.graph.kinds import Description, Inline, Kind, Unmovable, is_a
+from ipycudaguard.introspection import defining_module, is_a, look_up, qualified
+from ipycudaguard.state.containers import NATIVES, Inline, native
+from ipycudaguard.state.graph.kinds import NAMED, Description, Kind, Unmovable
 from ipycudaguard.state.graph.reducers import process_bound
-from ipycudaguard.state.graph.reducers.containers import NATIVES, native, with_addresses
-from ipycudaguard.state.graph.reducers.registry import NAMED, Reducer, look_up, qualified, reduces
-from ipycudaguard.state.modules.provenance import defining_module, is_users
-
+from ipycudaguard.state.graph.reducers.containers import with_addresses
+from ipycudaguard.state.graph.reducers.registry import EncoderView, Reducer, reduces
+from ipycudaguard.state.modules.provenance import is_users
 
 _POINTER = struct.calcsize("P")
 _HEAP_TYPE, _MANAGED_DICT = 1 << 9, 1 << 4

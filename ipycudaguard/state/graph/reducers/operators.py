@@ -3,7 +3,8 @@
 from typing import Any
 
 from ipycudaguard.compat import operators
-from ipycudaguard.state.graph.kinds import Description, Inline, Kind, pairs
+from ipycudaguard.state.containers import Inline
+from ipycudaguard.state.graph.kinds import Description, Kind, pairs
 from ipycudaguard.state.graph.reducers.registry import EncoderView, reduces
 
 OPERATOR = Kind("torch.operator", operators.define, operators.register)

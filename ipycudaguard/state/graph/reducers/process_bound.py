@@ -7,10 +7,12 @@ import subprocess
 import threading
 from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ipycudaguard.state.graph.kinds import Description, Unmovable, is_a
-
+from ipycudaguard.compat import cpython
+from ipycudaguard.introspection import is_a
+from ipycudaguard.state.graph.kinds import Description, Unmovable
+from ipycudaguard.state.graph.reducers.registry import EncoderView
 
 WIDGET = "ipywidgets.widgets.widget.Widget"
 

@@ -1,6 +1,12 @@
 """Where reducers register. A reducer turns one object into a `Description`."""
 
 from collections.abc import Callable
+from typing import Any, Protocol
+
+from ipycudaguard.introspection import qualified
+from ipycudaguard.state.graph.kinds import Description
+from ipycudaguard.state.graph.table import ObjectTable
+from ipycudaguard.state.modules.resolver import Resolver
 
 
 class EncoderView(Protocol):

@@ -13,15 +13,16 @@ import threading
 import weakref
 from collections import deque
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ipycudaguard.state.graph.kinds import Description, Inline, Kind, Unmovable, is_a
+from ipycudaguard.introspection import is_a
+from ipycudaguard.state.containers import Inline
+from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable
 from ipycudaguard.state.graph.lost import LOST, Lost
 from ipycudaguard.state.graph.reducers.code import called
 from ipycudaguard.state.graph.reducers.objects import by_hooks, layout, plain, write_attributes
 from ipycudaguard.state.graph.reducers.process_bound import is_running
-from ipycudaguard.state.graph.reducers.registry import reduces
-
+from ipycudaguard.state.graph.reducers.registry import EncoderView, reduces
 
 # A copy is born free: whoever holds the original is not there to release it.
 LOCK, REENTRANT = Kind("lock", threading.Lock), Kind("reentrant lock", threading.RLock)

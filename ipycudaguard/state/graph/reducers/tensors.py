@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ipycudaguard.state.graph.kinds import Description, Inline, Kind, Unmovable, pairs
+from ipycudaguard.compat import pytorch
+from ipycudaguard.state.containers import NATIVES, Inline
+from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
 from ipycudaguard.state.graph.memory import CHUNK, HostMemory, Memory, Reader
 from ipycudaguard.state.graph.reducers import arrays, operators
 from ipycudaguard.state.graph.reducers.autograd import cut, name_cut
-from ipycudaguard.state.graph.reducers.containers import NATIVES
 from ipycudaguard.state.graph.reducers.objects import by_hooks, set_class
-from ipycudaguard.state.graph.reducers.registry import reduces
-
+from ipycudaguard.state.graph.reducers.registry import EncoderView, reduces
 
 __all__ = ["operators"]
 
