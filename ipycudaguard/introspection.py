@@ -54,3 +54,8 @@ def look_up(module: str, *path: str) -> Any:
         held = is_a(found, type) and name in vars(found)
         found = vars(found)[name] if held else getattr(found, name)
     return found
+
+
+def running_shell() -> Any:
+    """IPython's shell, or None. A script is not made to import IPython to find that out."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None

@@ -21,7 +21,7 @@ _OUR_PACKAGES = (__package__, "ipycudaguard.rules")
 
 
 class Override:
-    """`name` is an overload with its namespace, and `key` a dispatch key. Making one installs it."""
+    """Making one installs it, for the overload `namespace::name` at one dispatch key."""
 
     def __init__(self, name: str, key: str, intercept: Interceptor) -> None:
         self._name, self._key, self.intercept = name, key, intercept
@@ -45,9 +45,10 @@ class Override:
         # `torch.library.Library` also books the op in a global set, and its removal would strike
         # out the entry of whoever overrode the op before us.
         namespace = self._name.partition("::")[0]
-        self._library: Any = torch._C._dispatch_library("IMPL", namespace, "", _LABEL, 0)
+        library: Any = torch._C._dispatch_library("IMPL", namespace, "", _LABEL, 0)
+        self._library = library
         with _without_override_warning():
-            self._library.impl(self._name, self._key, self._kernel, True)
+            library.impl(self._name, self._key, self._kernel, True)
         hide_from_dynamo(Override._kernel.__code__)
 
     def _kernel(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ _HOOKS = "moving the hooks of tensors"
 
 @private(_HIDING, nullcontext())
 def no_torch_function() -> AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunction()
 
 
 @private(_HIDING, nullcontext())
@@ -159,7 +159,7 @@ def hide_from_dynamo(code: Any) -> None:
 
 @private("freeing what `torch.compile` holds in the worker", None)
 def forget_compiled_code() -> None:
-    if dynamo := sys.modules.get("torch._dynamo"):
+    if (dynamo := sys.modules.get("torch._dynamo")) and dynamo.convert_frame.input_codes.seen:
         dynamo.reset()
 
 
@@ -185,5 +185,5 @@ def set_lazy_flags(tensor: Tensor, conjugate: bool, negative: bool) -> None:
         torch._C._set_neg(tensor, negative)
 
 
-def make_subclass(cls: Any, data: Tensor) -> Tensor:
+def make_subclass(cls: Any, data: Tensor) -> Any:
     return torch.Tensor._make_subclass(cls, data, False)

@@ -9,13 +9,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ipycudaguard.compat import ipython
 from ipycudaguard.diagnose import syntax
 from ipycudaguard.diagnose.frames import FrameCopy
+from ipycudaguard.introspection import running_shell
 
 _REWRITTEN = "get_ipython()"
 
@@ -28,7 +28,7 @@ class MagicCall(NamedTuple):
 
 def renumbered(stack: list[FrameCopy]) -> list[FrameCopy]:
     """A frame stays as it is unless its code can be matched with the text that was typed."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = running_shell()
     if shell is None:
         return stack
     found: list[FrameCopy] = []

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.protocol.request import R, Request, Route
 from ipycudaguard.state.graph.payload import no_collection
 

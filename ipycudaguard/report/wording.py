@@ -7,8 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from IPython.core.getipython import get_ipython
-
+from ipycudaguard.introspection import running_shell
 from ipycudaguard.report import (
     Example,
     Frame,
@@ -206,7 +205,7 @@ def place_in_window(example: Example, window: Window) -> tuple[int, int]:
 
 
 def frame_place(frame: Frame) -> str:
-    shell = get_ipython()
+    shell = running_shell()
     cell = shell.compile.format_code_name(frame.file) if shell else None
     file = " ".join(cell) if cell else re.sub(r".*[/\\](?:site|dist)-packages[/\\]", "", frame.file)
     function = "" if frame.function == "<module>" else f", in {frame.function}"

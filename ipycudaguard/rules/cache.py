@@ -76,7 +76,7 @@ class Cache:
         self._host_bytes = 0
 
     def entry(self, requirement: Requirement) -> Entry | None:
-        """The entry for the requirement's tensor as it is now, or None if nothing may be remembered."""
+        """The entry for the tensor as it is now, or None if nothing may be remembered of it."""
         tensor = requirement.tensor
         plain_range = (
             requirement.only is None and requirement.bad is None and requirement.total is None

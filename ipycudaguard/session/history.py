@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 import time
 from typing import Any
 
@@ -49,6 +50,13 @@ class Entry:
         """Take the line from a traceback, where IPython has dropped a plain cell's blank lines."""
         source = self.source
         self.line = line + source.blank if source.flags is None else line - source.offset
+
+
+class RunningCell:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        # These may be busy with an earlier cell's work, so their faults are not placed in this one.
+        self.older_threads = set(threading.enumerate())
 
 
 def failed_line(error: BaseException, namespace: dict[str, Any]) -> int | None:

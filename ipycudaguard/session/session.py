@@ -176,7 +176,7 @@ class Session:
             show(self.shell, output)
 
     def keep(self, force: bool = False) -> str:
-        """Adopt the held transaction. Raises GuardRefused if there is none, or it no longer fits."""
+        """Commit the held transaction. Raises GuardRefused if none is held that still fits."""
         if self.held is None:
             raise GuardRefused(self.why_no_work)
         health.require_context()

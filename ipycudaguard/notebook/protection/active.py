@@ -20,9 +20,8 @@ from ipycudaguard.rules.wrapping import Checks, wrapped
 
 if TYPE_CHECKING:
     from ipycudaguard.notebook.protection.faults import Faults
-    from ipycudaguard.notebook.protection.switch import RunningCell
     from ipycudaguard.report import Report
-    from ipycudaguard.session.history import Entry
+    from ipycudaguard.session.history import Entry, RunningCell
 
 
 class ActiveProtection:

@@ -14,10 +14,10 @@ from ipycudaguard.diagnose import frames
 from ipycudaguard.diagnose.checker import StoppedLaunch, current_stack, find_report, stop
 from ipycudaguard.diagnose.exceptions import shown_as
 from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.notebook.protection.switch import RunningCell
 from ipycudaguard.report import GuardError, Report
 from ipycudaguard.report.messages import add_once
 from ipycudaguard.rules.launch import Fault
+from ipycudaguard.session.history import RunningCell
 
 _POOL_MODULE = "concurrent.futures.thread"
 # Each error that is held keeps its tensors alive until the cell ends.

@@ -4,26 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ipycudaguard.autoload import ImportWatcher
 from ipycudaguard.compat.cuda_start import at_first_use
+from ipycudaguard.session.history import Entry, RunningCell
 
 if TYPE_CHECKING:
     from ipycudaguard.notebook.protection.active import ActiveProtection
     from ipycudaguard.report import Report
-    from ipycudaguard.session.history import Entry
 
 _TURN_ON = "`%config CudaGuard.protect = True` turns it on"
-
-
-class RunningCell:
-    def __init__(self) -> None:
-        self.thread = threading.get_ident()
-        # These may be busy with an earlier cell's work, so their faults are not placed in this one.
-        self.older_threads = set(threading.enumerate())
 
 
 class Protection:

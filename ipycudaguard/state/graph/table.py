@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ipycudaguard.introspection import MISSING, attributes, is_a
-from ipycudaguard.report import Kind
 from ipycudaguard.report.messages import note
-from ipycudaguard.state.graph.kinds import ANCHORED, SPECIAL, Description, Unmovable
+from ipycudaguard.state.graph.kinds import ANCHORED, SPECIAL, Description, Kind, Unmovable
 from ipycudaguard.state.graph.lost import LOST, Lost
 from ipycudaguard.state.graph.memory import Memory
 from ipycudaguard.state.modules.resolver import Resolver

@@ -46,7 +46,7 @@ class ModuleComparison:
 
     def upgrades(self) -> list[str]:
         """A note, once, for each library that has changed on disk since the kernel's import."""
-        said = [
+        said: list[str] = [
             note("library-upgraded", name=name, ours=peek((name, "__version__")), theirs=version)
             for name, version in self._versions.items()
         ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
 
 from ipycudaguard import extensions
 from ipycudaguard.introspection import qualified
@@ -35,8 +34,8 @@ def describe(value: object, encoder: EncoderView) -> Description:
         return Description(NAMED, (type(value).__name__, *name))
     cls = type(value)
     if users := extensions.registered("reducer"):
-        for name in filter(users.__contains__, map(qualified, cls.__mro__)):
-            return objects.by_hooks(value, encoder, users[name])
+        for base in filter(users.__contains__, map(qualified, cls.__mro__)):
+            return objects.by_hooks(value, encoder, users[base])
     if id(cls) not in encoder.table.reducers:
         lasting = encoder.resolver.watcher.reducers
         encoder.table.reducers[id(cls)] = entry = lasting.get(id(cls)) or (cls, _choose(cls))

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from ipycudaguard.report import Kind
 from ipycudaguard.state.containers import (
     NATIVES,
     Inline,
@@ -14,7 +13,7 @@ from ipycudaguard.state.containers import (
     write_ordered,
     write_set,
 )
-from ipycudaguard.state.graph.kinds import Description, Later
+from ipycudaguard.state.graph.kinds import Description, Kind, Later
 from ipycudaguard.state.graph.reducers.registry import EncoderView, Reducer
 
 
