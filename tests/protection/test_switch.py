@@ -137,9 +137,9 @@ def test_slow_checks_are_mentioned_once(gpu_book):
     gpu_book.ok("import time, torch\nrows = torch.tensor([1], device=device)")
     # The cell claims to have spent an hour in checks, and to count as long.
     cell = """
-        from ipycudaguard.rules.counters import tally
+        from ipycudaguard.rules.counters import counters
         from ipycudaguard.notebook.protection import remarks
-        tally.seconds += 3600
+        counters.seconds += 3600
         usual, remarks.LONG_CELL_SECONDS = 10.0, 0
     """
     first, second = gpu_book.ok(cell), gpu_book.ok(cell)

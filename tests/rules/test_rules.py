@@ -37,13 +37,13 @@ NEEDS_A_CARD = ("_cudnn", "_grouped_mm", "_scaled_grouped_mm")
 KEYS = {DEVICE.upper(), "CompositeImplicitAutograd"}
 if DEVICE == "cpu" or gpu.real():
     KEYS |= {f"Sparse{DEVICE.upper()}", f"SparseCsr{DEVICE.upper()}"}
-TARGETS = [x for x in targets() if x.key in KEYS and not x.name.startswith(NEEDS_A_CARD)]
+TARGETS = [x for x in targets() if x.key in KEYS and not x.label.startswith(NEEDS_A_CARD)]
 
 
 def example(target):
-    if target.name == "index_select" and "Sparse" in target.key:
+    if target.name == "aten::index_select" and "Sparse" in target.key:
         return lambda v: along(v) | {"self": ones(4, 3).to_sparse()}, *WRAPPING
-    return EXAMPLES[max(filter(target.name.startswith, EXAMPLES), key=len)]
+    return EXAMPLES[max(filter(target.name.removeprefix("aten::").startswith, EXAMPLES), key=len)]
 
 
 def call(target, given):
@@ -76,13 +76,13 @@ def test_the_edges_of_the_rule(target):
         with pytest.raises(GuardError) as caught, checking():
             call(target, arguments(value))
         report = caught.value.report
-        assert report.op == target.name.partition(".")[0]
+        assert report.op == target.label
         assert report.kind == "count" or report.offender.bad_count >= 1
         assert "None" not in report.headline and not [n for n in report.notes if "failed" in n]
         if DEVICE != "cpu":
             assert isinstance(caught.value, RuntimeError)
             torch.cuda.synchronize()
-        elif not target.name.startswith(UNSAFE):
+        elif not target.name.removeprefix("aten::").startswith(UNSAFE):
             with pytest.raises((IndexError, RuntimeError)) as plain:
                 call(target, arguments(value))
             assert isinstance(caught.value, plain.type)

@@ -1,7 +1,4 @@
-import re
-from pathlib import Path
-
-from ipycudaguard.diagnose import hints
+from ipycudaguard.report.messages import catalogue
 from rules import table
 
 
@@ -12,7 +9,6 @@ def test_the_table_in_the_docs_is_current():
 
 
 def test_every_hint_is_in_the_docs():
-    sources = "".join(path.read_text() for path in Path(hints.__file__).parents[1].rglob("*.py"))
-    names = set(re.findall(r'Hint\(\s*"([\w-]+)"', sources))
+    names = {code.partition("/")[0] for code in catalogue()["hints"]}
     page = table.PAGE.read_text(encoding="utf-8")
     assert len(names) > 20 and not [name for name in names if f"`{name}`" not in page]

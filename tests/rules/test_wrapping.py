@@ -14,7 +14,7 @@ from diagnose import forks
 from diagnose.cells import DEVICE, cpu_only
 from ipycudaguard.diagnose.checker import checking
 from ipycudaguard.report import GuardError
-from ipycudaguard.rules.launch import targets
+from ipycudaguard.rules.launch import targets, targets_of
 from ipycudaguard.rules.ops import RULES
 from ipycudaguard.rules.rule import Rule
 
@@ -54,7 +54,7 @@ def test_contexts_nest_and_leave_no_trace():
 
 def test_each_op_is_wrapped_at_the_cuda_key():
     wrapped = {target.name for target in targets() if "CUDA" in target.key or "Comp" in target.key}
-    ruled = {name for rule in RULES for name in rule.ops.split()}
+    ruled = {f"aten::{name}" for rule in RULES for name in rule.ops.split()}
     assert wrapped == (ruled if torch.version.cuda else wrapped & ruled)
     with checking():
         for target in targets():
@@ -63,7 +63,7 @@ def test_each_op_is_wrapped_at_the_cuda_key():
 
 def test_an_op_that_this_torch_lacks_is_skipped():
     rule = Rule("no_such_op gather.no_such_overload gather", "", "", lambda a, cuda: [])
-    assert {target.name for target in targets((rule,))} == {"gather"}
+    assert {target.name for target in targets_of(rule)} == {"aten::gather"}
 
 
 def test_another_override_keeps_working_beneath():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import driver
-from ipycudaguard.proxy import calls
+from ipycudaguard.proxy import tables
 from ipycudaguard.session import archive, stored_names
 from ipycudaguard.state.graph import reducers
 from ipycudaguard.state.graph.kinds import KINDS
@@ -45,9 +45,9 @@ def fresh():
 def test_every_kind_is_stored_or_never_saved(tmp_path):
     for library in ("numpy", "torch", "pandas"):
         reducers.load_kinds(library)
-    never_saved = {LOST.name, calls.PROXY.name, calls.SHARED.name}
-    parcel, _, _ = archive.read(private_copy(tmp_path))
-    in_file = {kind for kind, _, _ in parcel.records.values()}
+    never_saved = {LOST.name, tables.PROXY.name, tables.SHARED.name}
+    payload, _, _ = archive.read(private_copy(tmp_path))
+    in_file = {kind for kind, _, _ in payload.records.values()}
     assert in_file == stored_names.KINDS == KINDS.keys() - never_saved
 
 
@@ -69,8 +69,8 @@ def test_todays_file_holds_no_name_that_may_move(fresh):
     for cell in NOTEBOOK["cells"]:
         fresh.ok(cell)
     fresh.ok("%cudaguard recover saved")
-    parcel, _, _ = archive.read(fresh.home / "saved")
-    paths = [args[1:] for kind, args, _ in parcel.records.values() if kind == "named"]
+    payload, _, _ = archive.read(fresh.home / "saved")
+    paths = [args[1:] for kind, args, _ in payload.records.values() if kind == "named"]
     ours = {
         ":".join(path).removeprefix("ipycudaguard.")
         for path in paths
