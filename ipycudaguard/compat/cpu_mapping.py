@@ -1,7 +1,5 @@
 """Runs code that asks for `cuda` on the CPU, where PyTorch's own errors are exact."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -5,8 +5,6 @@ thread while another thread holds the GIL and waits for it, and either would han
 the handler is a few instructions that call glibc, which needs neither.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap

@@ -1,7 +1,5 @@
 """Puts a Python function in front of one of PyTorch's kernels, and takes it away again."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Callable, Iterator

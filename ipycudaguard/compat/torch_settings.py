@@ -1,7 +1,5 @@
 """torch's modes, flags and random streams. None of this may create a CUDA context."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Reads one line of device assert text, and says what the known conditions mean."""
 
-from __future__ import annotations
-
 import html
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What surrounds a fault: its line, module, loop variables and operands. Reads no values."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import types

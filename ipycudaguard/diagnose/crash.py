@@ -1,7 +1,5 @@
 """Records a dying worker's stacks, and explains its death from outside."""
 
-from __future__ import annotations
-
 import faulthandler
 import linecache
 import re

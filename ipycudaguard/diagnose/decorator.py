@@ -1,7 +1,5 @@
 """Runs any kind of callable inside a context, also the part of it that runs after it returns."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

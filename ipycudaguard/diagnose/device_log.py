@@ -1,7 +1,5 @@
 """The worker's raw output: what to show live, and what to fold into the report."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections import Counter, deque

@@ -4,8 +4,6 @@ IPython drops a cell's leading blank lines and joins a magic's continued lines. 
 the body of `%%time` or `%%capture` as a file of its own, which starts again at line 1.
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import re

@@ -1,7 +1,5 @@
 """Reports for exceptions that no check raised: a dead context, or a replayed ordinary error."""
 
-from __future__ import annotations
-
 import os
 import re
 

@@ -1,7 +1,5 @@
 """How an exception is put in words. It needs no torch, so the kernel may use it at any time."""
 
-from __future__ import annotations
-
 from typing import Literal, TypeVar
 
 _Error = TypeVar("_Error", bound=BaseException)

@@ -1,7 +1,5 @@
 """Python frames as they stood at a fault: whose they are, and which one is the cell's line."""
 
-from __future__ import annotations
-
 import itertools
 import linecache
 import os

@@ -1,7 +1,5 @@
 """The report for a launch that a check stopped."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The names by which the user's variables reach tensors and modules at a fault."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import types

@@ -1,7 +1,5 @@
 """Picks a memory checker for a failure, and reads its log. Needs no torch."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

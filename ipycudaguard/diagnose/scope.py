@@ -1,7 +1,5 @@
 """Whose code and variables a report speaks of."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

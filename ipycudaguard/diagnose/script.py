@@ -1,7 +1,5 @@
 """Tells of a fault where no report can be shown: in a script's traceback, or in a forked child."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys

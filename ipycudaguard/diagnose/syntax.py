@@ -1,7 +1,5 @@
 """What the source says about a frame: the expressions on its line, and the loops around it."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import functools

@@ -1,7 +1,5 @@
 """Finds the op's operand among the user's tensors, through views, copies and flattening."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass

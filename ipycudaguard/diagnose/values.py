@@ -1,7 +1,5 @@
 """Describes the values of a tensor of any size, one chunk at a time, on the host."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

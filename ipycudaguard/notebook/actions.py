@@ -1,7 +1,5 @@
 """What the widget's buttons ask of the session."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Literal, Protocol
 

@@ -1,7 +1,5 @@
 """Joins what the user asks, by magic or by button, to the session, and shows the answers."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 import types

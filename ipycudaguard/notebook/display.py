@@ -1,7 +1,5 @@
 """Put a report or a notice in front of the user, in every form that a front end may want."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

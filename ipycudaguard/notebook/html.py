@@ -1,7 +1,5 @@
 """A report as HTML: the whole static page, and the parts that the widget arranges."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 

@@ -4,8 +4,6 @@ JupyterLab sends widget messages to a subshell of ipykernel 7: another thread, w
 the cells and which no interrupt reaches. Work on the notebook's state must wait its turn.
 """
 
-from __future__ import annotations
-
 import contextvars
 import signal
 import threading

@@ -1,7 +1,5 @@
 """HTML building blocks. A `str` is always text; only `Markup` passes through as it is."""
 
-from __future__ import annotations
-
 import functools
 import html
 from collections.abc import Iterable

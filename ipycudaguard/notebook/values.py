@@ -3,8 +3,6 @@
 The plot is plain boxes rather than SVG, which notebooks strip from outputs they do not trust.
 """
 
-from __future__ import annotations
-
 import math
 
 from ipycudaguard.notebook.markup import Content, Markup, join, tag

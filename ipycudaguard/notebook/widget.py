@@ -1,7 +1,5 @@
 """A report as an ipywidgets view: tabs, a stepper over the bad values, and the buttons."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The worker's end of the channel, safe for the cell's threads, forks and interrupts."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

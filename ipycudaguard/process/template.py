@@ -1,7 +1,5 @@
 """The process that workers are forked from. It has the kernel's imports and no CUDA driver."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

@@ -5,8 +5,6 @@
 It runs as a script and imports little, so nothing that hangs or crashes can take it along.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """What the kernel asks of the template and of a worker, and their replies."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 

@@ -5,8 +5,6 @@ list, or a generator reads a variable. Those are synced before and after every c
 models are too large for that, so the user is told when the two sides disagree about one.
 """
 
-from __future__ import annotations
-
 import gc
 import io
 import threading

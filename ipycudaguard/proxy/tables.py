@@ -1,7 +1,5 @@
 """The object tables of the kernel, of the worker, and of one call through a proxy."""
 
-from __future__ import annotations
-
 import types
 import weakref
 from collections import UserDict, deque

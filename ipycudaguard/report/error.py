@@ -1,7 +1,5 @@
 """The exceptions that end a cell."""
 
-from __future__ import annotations
-
 from ipycudaguard.report.model import Report
 
 

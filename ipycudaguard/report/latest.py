@@ -1,7 +1,5 @@
 """The latest report in this process, for `ipycudaguard.last_report()`."""
 
-from __future__ import annotations
-
 from ipycudaguard.report.model import Report
 
 _held: list[Report] = []

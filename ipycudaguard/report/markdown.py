@@ -1,7 +1,5 @@
 """A report as Markdown, to paste into an issue or a chat."""
 
-from __future__ import annotations
-
 import re
 
 from ipycudaguard.report import Report, text, wording

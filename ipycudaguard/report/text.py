@@ -1,7 +1,5 @@
 """A report as plain text, for terminals, logs and front ends that show nothing richer."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """The phrases that every view of a report shares. In prose, `backticks` mark code."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

@@ -4,8 +4,6 @@ What is remembered may only ever let a launch pass. A launch is stopped on value
 so a write that nothing here can see costs at worst the assert that would have come anyway.
 """
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """What the checks have done in this process. It imports no torch, so the status can always ask."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The check of one launch: whether it can be made now, and what it finds."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads what an op's demands are about, with at most one wait for the device."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

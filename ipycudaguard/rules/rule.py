@@ -1,7 +1,5 @@
 """One row of the table of checks, and the requirements that many rows share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

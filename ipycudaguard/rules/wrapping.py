@@ -1,7 +1,5 @@
 """Keeps a check in front of each kernel that has a rule, for as long as anyone wants checks."""
 
-from __future__ import annotations
-
 import functools
 import threading
 import time

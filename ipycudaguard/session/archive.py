@@ -4,8 +4,6 @@ Version 1 is a header (magic, version, the index's offset, size and xxh3-64), th
 the index: a pickle of built-in types only. docs/replay.md describes the index.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import pickle

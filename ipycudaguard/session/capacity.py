@@ -1,7 +1,5 @@
 """Whether a cell's state fits the card and the host twice, found out before anything runs."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """A cell's text, turned into Python whose line numbers are the editor's."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import types

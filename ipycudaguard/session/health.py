@@ -1,7 +1,5 @@
 """The state of the kernel's own CUDA context."""
 
-from __future__ import annotations
-
 import sys
 
 from ipycudaguard.diagnose.exceptions import first_line

@@ -1,7 +1,5 @@
 """The cells that this kernel has run. Auto-load imports this, so it stays light."""
 
-from __future__ import annotations
-
 import re
 import threading
 import time

@@ -1,7 +1,5 @@
 """Checks in the kernel itself: nothing is copied, and nothing is rolled back."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds the variables that a cell can reach, and packs them for the worker."""
 
-from __future__ import annotations
-
 import os
 import re
 import types

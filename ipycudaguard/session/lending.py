@@ -1,7 +1,5 @@
 """`--lend`: the kernel's device storages are emptied while the worker runs, then refilled."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from typing import Any

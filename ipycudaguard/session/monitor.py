@@ -1,7 +1,5 @@
 """The kernel's duties while a worker runs: output, prompts, progress, time and interrupts."""
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import getpass

@@ -1,7 +1,5 @@
 """How to run one cell."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 ReplayMode = Literal["plain", "trace", "cpu", "sanitizer"]

@@ -1,7 +1,5 @@
 """The template and the one warm worker."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable

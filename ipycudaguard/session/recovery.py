@@ -1,7 +1,5 @@
 """Saves the variables that survive a dead CUDA context, and brings them back after a restart."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import os

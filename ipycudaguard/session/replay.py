@@ -1,7 +1,5 @@
 """Reruns a failed cell, or the kernel's whole history, to find out more."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import re

@@ -1,7 +1,5 @@
 """The session: runs cells under the guard, and remembers what can still be done about a fault."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import sys

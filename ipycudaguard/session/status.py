@@ -1,7 +1,5 @@
 """What `%cudaguard` prints."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 

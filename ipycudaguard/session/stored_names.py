@@ -3,8 +3,6 @@
 When a class or a function that is listed here moves, change the right-hand side only.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from ipycudaguard.state.graph.kinds import Record

@@ -3,8 +3,6 @@
 The worker changes only its copies, so a rollback has nothing to undo. It lets go of the objects.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

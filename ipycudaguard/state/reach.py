@@ -1,7 +1,5 @@
 """Which of the notebook's variables some code can reach."""
 
-from __future__ import annotations
-
 import ast
 import dis
 import functools

@@ -1,7 +1,5 @@
 """Process-wide settings, one row each. They follow the cell to the worker and back."""
 
-from __future__ import annotations
-
 import copy
 import importlib
 import io

@@ -1,7 +1,5 @@
 """The changed bytes of a finished cell, on their way to the kernel."""
 
-from __future__ import annotations
-
 from ipycudaguard.state.graph.memory import CHUNK, BlobFile, HostMemory, digest
 from ipycudaguard.state.graph.payload import Payload
 from ipycudaguard.state.graph.table import ObjectTable

@@ -1,7 +1,5 @@
 """One job in the worker: load the state, run the cell, and pack what it changed."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """The worker's main loop: it answers the kernel, and cleans up between cells."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import logging

@@ -1,7 +1,5 @@
 """An IPython shell for the worker, whose displays, prompts and magics lead to the kernel's."""
 
-from __future__ import annotations
-
 import asyncio
 import builtins
 import getpass

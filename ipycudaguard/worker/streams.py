@@ -1,7 +1,5 @@
 """`sys.stdout` and `sys.stderr`, written straight to the pipes that native code writes to."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import io

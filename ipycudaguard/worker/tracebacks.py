@@ -1,7 +1,5 @@
 """Tracebacks with the user's lines and none of ours, and their crossing to the kernel."""
 
-from __future__ import annotations
-
 import os
 import types
 from collections.abc import Iterator

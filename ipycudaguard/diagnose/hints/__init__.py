@@ -1,7 +1,5 @@
 """Advice from evidence. A hint is one small function, which gives None without evidence."""
 
-from __future__ import annotations
-
 import itertools
 
 from ipycudaguard import extensions

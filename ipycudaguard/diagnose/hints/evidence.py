@@ -1,7 +1,5 @@
 """What hints may look at."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass

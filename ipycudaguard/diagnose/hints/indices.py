@@ -1,7 +1,5 @@
 """Hints for bad indices, labels and counts."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

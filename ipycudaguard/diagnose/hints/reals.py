@@ -1,7 +1,5 @@
 """Hints for bad probabilities, and for NaN wherever it shows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A launch that protection has stopped: its error, and its report if nobody catches the error."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import threading

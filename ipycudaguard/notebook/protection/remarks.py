@@ -1,7 +1,5 @@
 """What protection says about itself, unasked. Each remark is made once in a kernel."""
 
-from __future__ import annotations
-
 from ipycudaguard.report.messages import note
 from ipycudaguard.rules.counters import RuleErrors
 

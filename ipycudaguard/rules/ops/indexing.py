@@ -1,7 +1,5 @@
 """Lookups, gathers and scatters."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Class labels."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

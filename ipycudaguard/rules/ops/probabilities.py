@@ -1,7 +1,5 @@
 """Probabilities, rates and other real values."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Indices that describe a structure: sparse layouts, pooling windows, pivots and groups."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

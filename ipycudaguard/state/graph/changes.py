@@ -1,7 +1,5 @@
 """Finds which objects have changed since the other process last had their state."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -9,10 +7,7 @@ import xxhash
 
 from ipycudaguard.state.graph import memory
 from ipycudaguard.state.graph.encode import Digester, canonical
-from ipycudaguard.state.graph.kinds import (
-    Record,
-    is_flat,
-)
+from ipycudaguard.state.graph.kinds import Record, is_flat
 from ipycudaguard.state.graph.table import ObjectTable
 
 

@@ -1,7 +1,5 @@
 """Turns records into objects in two steps: build all that is new, then update what was there."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Walks an object graph, without recursion, into flat records."""
 
-from __future__ import annotations
-
 import marshal
 from collections import deque
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """What takes the place of an object that could not come back."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 from ipycudaguard.report.messages import note

@@ -1,7 +1,5 @@
 """Raw bytes of tensors and arrays, and the file through which they cross between processes."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

@@ -1,7 +1,5 @@
 """How the kernel's modules differ from one worker's."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any

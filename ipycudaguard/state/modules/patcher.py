@@ -1,7 +1,5 @@
 """The worker's modules: compared with the kernel's, patched for one cell, then put back."""
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import importlib.util

@@ -5,8 +5,6 @@ process alone (caches, handles, flags that say "initialised"), so a difference t
 evidence that it is a patch or a setting.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

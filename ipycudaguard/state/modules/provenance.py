@@ -1,7 +1,5 @@
 """Whose code something is: the notebook's, the user's own modules', or a library's."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

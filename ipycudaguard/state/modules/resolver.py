@@ -1,7 +1,5 @@
 """Which objects both processes already have, and by what name."""
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import enum

@@ -1,7 +1,5 @@
 """Notices changes to imported modules and their classes, in a few milliseconds for all of them."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import gc

@@ -1,7 +1,5 @@
 """The table from type to reducer. Supporting a new type takes one function and one decorator."""
 
-from __future__ import annotations
-
 import importlib
 
 from ipycudaguard import extensions

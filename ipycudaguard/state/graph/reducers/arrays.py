@@ -1,7 +1,5 @@
 """NumPy arrays, as views on the array or the storage that owns their bytes."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """An autograd graph cannot cross. Its output stays a non-leaf, and says so if backward comes."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """Functions and classes that cannot be imported, bound to the live globals on either side."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """pandas: copy-on-write needs to know that a block's values are shared, and pickle forgets."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

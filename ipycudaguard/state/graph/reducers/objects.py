@@ -1,7 +1,5 @@
 """Instances: as type, `__dict__` and slots where that is all there is, else by pickle hooks."""
 
-from __future__ import annotations
-
 import contextlib
 import copyreg
 import enum

@@ -1,7 +1,5 @@
 """What is tied to its process by a thread, a descriptor or the front end, and so cannot move."""
 
-from __future__ import annotations
-
 import socket
 import subprocess
 import threading

@@ -1,7 +1,5 @@
 """Standard-library objects that pickle refuses, though a faithful copy is possible."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import io

@@ -1,7 +1,5 @@
 """Tensors, as views on storages, with their gradients, hooks and version counters."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator
