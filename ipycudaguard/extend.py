@@ -39,9 +39,8 @@ def rule(op: str) -> Callable[[F], F]:
 def indexes(argument: str, index: Tensor, table: Tensor, dim: int = 0) -> list[Requirement]:
     """Require that `index`, the op's `argument`, holds places along `dim` of `table`."""
     # PyTorch's own ops refuse narrow integers on the host, but the user's kernel may take them.
-    return rows.indexes(
-        argument, index if index.dtype in rows.INDEX_TYPES else index.long(), table, dim
-    )
+    wide = index if index.dtype in rows.INDEX_TYPES else index.long()
+    return rows.indexes(argument, wide, table, dim)
 
 
 def within(argument: str, values: Tensor, low: float, high: float) -> list[Requirement]:

@@ -11,18 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-_LEGACY_TYPES = (
-    "Bool",
-    "Byte",
-    "Char",
-    "Short",
-    "Int",
-    "Long",
-    "Half",
-    "BFloat16",
-    "Float",
-    "Double",
-)
+_LEGACY_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double".split()
 
 
 def _mapped(device: Any) -> Any:
@@ -43,9 +32,8 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func is Tensor.cuda:
-            return args[0].to(
-                "cpu", memory_format=kwargs.get("memory_format", torch.preserve_format)
-            )
+            memory_format = kwargs.get("memory_format", torch.preserve_format)
+            return args[0].to("cpu", memory_format=memory_format)
         if func is Tensor.pin_memory:
             return args[0].clone()
         if func is Tensor.to and len(args) > 1:
@@ -88,16 +76,13 @@ def on_cpu() -> Iterator[None]:
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
         autocast(self, device_type, dtype, *a, **k)
 
+    # A mode is off while it handles `backward`, and hooks and custom Functions run in there.
+    backward = _in_mode(torch.autograd.graph._engine_run_backward)
     patches: list[tuple[Any, str, Any]] = [
         (torch, "Generator", _GeneratorType("Generator", (), {})),
         (torch.autocast, "__init__", autocast_on_cpu),
         (torch.serialization, "default_restore_location", lambda s, at: restore(s, _mapped(at))),
-        # A mode is off while it handles `backward`, and hooks and custom Functions run in there.
-        (
-            torch.autograd,
-            "_engine_run_backward",
-            _in_mode(torch.autograd.graph._engine_run_backward),
-        ),
+        (torch.autograd, "_engine_run_backward", backward),
         *((torch.cuda, f"{t}Tensor", getattr(torch, f"{t}Tensor")) for t in _LEGACY_TYPES),
     ]
     with ExitStack() as stack:

@@ -36,9 +36,8 @@ class Override:
 
     def _install(self) -> None:
         # An alias key has no kernel of its own to ask for. It serves the CPU's key among others.
-        key = getattr(
-            torch._C.DispatchKey, "CPU" if self._key.startswith("Composite") else self._key
-        )
+        served = "CPU" if self._key.startswith("Composite") else self._key
+        key = getattr(torch._C.DispatchKey, served)
         self._original = torch.library.get_kernel(self._name, key)
         # `torch.library.Library` also books the op in a global set, and its removal would strike
         # out the entry of whoever overrode the op before us.

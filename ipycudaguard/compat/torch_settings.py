@@ -67,13 +67,13 @@ CUDA_RANDOM: Row = (_get_cuda_random, _set_cuda_random)
 # Each is read by torch._C._get_<name>() and written by torch._C._set_<name>(value).
 _FLAGS = """cudnn_enabled cudnn_benchmark cudnn_deterministic mkldnn_enabled mkldnn_deterministic
     nnpack_enabled cublas_allow_fp16_accumulation math_sdp_allow_fp16_bf16_reduction qengine
-    deterministic_fill_uninitialized_memory warnAlways""".split()  # noqa: SIM905
+    deterministic_fill_uninitialized_memory warnAlways""".split()
 _REDUCTIONS = [f"cublas_allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")]
 _ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+_OPS = ("all", "matmul", "conv", "rnn")
 _PRECISIONS = [
     ("generic", "all"),
-    *(("cuda", op) for op in ("all", "matmul", "conv", "rnn")),
-    *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
+    *((backend, op) for backend in ("cuda", "mkldnn") for op in _OPS),
 ]
 
 
@@ -148,12 +148,8 @@ def _set_autocast(torch: Any, states: list[Any]) -> None:
 
 def _hook_tables(torch: Any) -> dict[str, dict[Any, Any]]:
     modules = (sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"])
-    return {
-        name: table
-        for module in modules
-        for name, table in vars(module).items()
-        if name.startswith("_global_") and isinstance(table, dict)
-    }
+    members = (item for module in modules for item in vars(module).items())
+    return {name: v for name, v in members if name.startswith("_global_") and isinstance(v, dict)}
 
 
 def _set_hooks(torch: Any, hooks: dict[str, dict[Any, Any]]) -> None:

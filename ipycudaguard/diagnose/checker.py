@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, ClassVar, TypeVar, cast
 
 from ipycudaguard.compat import cpython, probe, pytorch
@@ -130,9 +130,7 @@ class checking:
             entry = nullcontext()
         self._entered.append(entry)
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._entered.pop().__exit__(None, None, None)
         # The tensors may change once the caller has control again, so the report is due now.
         report = find_report(error) if error else None

@@ -109,9 +109,8 @@ def _places(text: str) -> list[FrameCopy]:
     for escaped, line, function in reversed(_FRAME.findall(text)):
         file = _unescape(escaped)
         if not frames.is_ours(file):
-            found.append(
-                FrameCopy(file, int(line), _unescape(function), not frames.is_library(file))
-            )
+            user = not frames.is_library(file)
+            found.append(FrameCopy(file, int(line), _unescape(function), user))
     return found
 
 

@@ -66,9 +66,8 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
     if first is not error and trail:  # its traceback starts at the frame that caught it
         outer = frames.of_traceback(error.__traceback__)
         catcher = next((n for n, entry in enumerate(outer) if entry[0] is trail[0][0]), None)
-        trail = (
-            frames.of_thread(trail[0][0].f_back) if catcher is None else outer[:catcher]
-        ) + trail
+        callers = frames.of_thread(trail[0][0].f_back) if catcher is None else outer[:catcher]
+        trail = callers + trail
     stack = frames.places(trail, scope)
 
     sticky = exceptions.first_line(context_error() or first)

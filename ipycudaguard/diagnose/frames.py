@@ -103,11 +103,8 @@ def copied(frames: Iterable[tuple[FrameType, int, int]], scope: Scope) -> list[F
             ends: Any = next(itertools.islice(code.co_positions(), instruction // 2, None))
             span = None if None in ends else ends
         variables = dict(frame.f_locals)
-        found.append(
-            FrameCopy(
-                code.co_filename, line, code.co_qualname, user, variables, frame.f_globals, span
-            )
-        )
+        file, function = code.co_filename, code.co_qualname
+        found.append(FrameCopy(file, line, function, user, variables, frame.f_globals, span))
     return found
 
 

@@ -138,10 +138,8 @@ def _library_name(tensor: Tensor, stack: list[FrameCopy], report: Report) -> str
 def _in_users_shape(requirement: Requirement, held: user_tensor.UserTensor) -> Requirement:
     if not held.shape and requirement.tensor.numel() != 1:
         return requirement
-    tensor, bad, only = (
-        None if part is None else part.reshape(held.shape)
-        for part in (requirement.tensor, requirement.bad, requirement.only)
-    )
+    parts = requirement.tensor, requirement.bad, requirement.only
+    tensor, bad, only = (None if part is None else part.reshape(held.shape) for part in parts)
     assert tensor is not None
     if held.first_column is not None:
         tensor, bad, only = (None if p is None else p.roll(1, -1) for p in (tensor, bad, only))

@@ -29,7 +29,7 @@ _CARRIERS = frozenset(
     index_put _index_put_impl index_copy index_fill scatter where constant_pad_nd pad pad_sequence
     roll flip sort _unique2 unique_consecutive upsample_nearest2d _upsample_nearest_exact2d
     slice_scatter select_scatter tril triu _pin_memory floor ceil round trunc clamp clamp_min
-    clamp_max maximum minimum add sub mul div""".split()  # noqa: SIM905
+    clamp_max maximum minimum add sub mul div""".split()
 )
 _SELECTORS = frozenset({"index", "indices", "mask", "condition", "repeats"})
 
@@ -126,9 +126,8 @@ def _not_finite(extent: Extent) -> bool:
 def _tainted(node: Node) -> Input | None:
     """The input that the node's NaN or infinity came from. -inf is the last: it is often a mask."""
     found = [(link.extent, link) for link in node.inputs or () if link.extent]
-    ranked = [
-        (not _has_nan(e), e[1] < math.inf, n) for n, (e, _) in enumerate(found) if _not_finite(e)
-    ]
+    extents = ((n, e) for n, (e, _) in enumerate(found) if _not_finite(e))
+    ranked = [(not _has_nan(e), e[1] < math.inf, n) for n, e in extents]
     return found[min(ranked)[2]][1] if ranked else None
 
 
@@ -153,9 +152,8 @@ def _excess_for(requirement: Requirement, extent: Extent) -> Excess | None:
         if high is not None and extent[1] > high and extent[1] != requirement.exempt:
             return lambda ends: ends[1] - high if ends[1] != requirement.exempt else 0
         if low is not None:
-            return lambda ends: (
-                low - ends[0] if ends[0] != requirement.exempt or ends == extent else 0
-            )
+            exempt = requirement.exempt
+            return lambda ends: low - ends[0] if ends[0] != exempt or ends == extent else 0
     return lambda ends: ends == extent
 
 
@@ -173,9 +171,8 @@ def _walk(link: Input, excess: Excess | None) -> Iterator[tuple[Input, str]]:
             source, excess = wrapped, None
         else:
             carried = node.inputs if (node.op or "").rstrip("_") in _CARRIERS else ()
-            data = [
-                (excess(i.extent), i) for i in carried if i.extent and i.argument not in _SELECTORS
-            ]
+            values_in = (i for i in carried if i.argument not in _SELECTORS)
+            data = [(excess(i.extent), i) for i in values_in if i.extent]
             most, worst = max(data, key=lambda pair: pair[0], default=(0, None))
             source = worst if most > 0 else None
             if source is None and (source := _nan_behind(node, _NAN_DISTANCE)):
@@ -203,9 +200,8 @@ def _wrapped(node: Node) -> Input | None:
     if node.dtype == torch.bool or source.extent is None:
         return None
     limits = torch.iinfo(node.dtype)
-    return (
-        None if limits.min - 1 < source.extent[0] <= source.extent[1] < limits.max + 1 else source
-    )
+    fits = limits.min - 1 < source.extent[0] <= source.extent[1] < limits.max + 1
+    return None if fits else source
 
 
 def _nan_behind(node: Node, distance: int) -> Input | None:
@@ -229,9 +225,8 @@ def _span(extent: Extent) -> str:
 def _step(link: Input, first: bool, note: str) -> Step:
     node, held, seen = link.maker, _span(link.extent), values.seen(link.extent)
     if node is None:
-        return Step(
-            f"A tensor from before the cell, or from another process, held {held}.", seen=seen
-        )
+        text = f"A tensor from before the cell, or from another process, held {held}."
+        return Step(text, seen=seen)
     if _overwritten(link):
         return Step(f"A write that PyTorch did not make, as through NumPy, left {held}.", seen=seen)
     if node.variable:

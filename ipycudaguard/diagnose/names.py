@@ -45,11 +45,11 @@ class Names:
         top = top if any(p.globals is scope.namespace for p in places) else scope.namespace
         read = [
             {
-                name: place.locals.get(name, place.globals.get(name))
-                for name in mentioned(place)
+                name: p.locals.get(name, p.globals.get(name))
+                for name in mentioned(p)
                 if name != "self"
             }
-            for place in places
+            for p in places
         ]
         self.all: list[Named] = []
         self._by_id: dict[int, Named] = {}

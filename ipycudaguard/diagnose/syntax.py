@@ -60,12 +60,8 @@ def statement(place: FrameCopy) -> list[ast.AST]:
 
 def mentioned(place: FrameCopy) -> list[str]:
     """The variables that the statement reads, those of the running expression first."""
-    nodes = [
-        node
-        for part in statement(place)
-        for node in ast.walk(part)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-    ]
+    walked = (node for part in statement(place) for node in ast.walk(part))
+    nodes = [n for n in walked if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
     first, last, start, end = place.span or (0, 0, 0, 0)
     nodes.sort(key=lambda n: not (first, start) <= (n.lineno, n.col_offset) <= (last, end))
     return list(dict.fromkeys(node.id for node in nodes))

@@ -75,11 +75,8 @@ class Trace:
     def observe(self, error: checker.StoppedLaunch, context: FaultContext) -> None:
         with unchecked():
             steps = self._lineage.steps(context.fault.requirement)
-        forward = (
-            self._forward_sites.get(context.sequence_nr)
-            if context.sequence_nr is not None
-            else None
-        )
+        number = context.sequence_nr
+        forward = None if number is None else self._forward_sites.get(number)
         if forward:
             text = f"The forward pass made `{context.backward}` here."
             steps.append(Step(text, frame=forward.frame()))
@@ -117,9 +114,8 @@ class Trace:
             # Reading the operands also waits, so an earlier failure is not blamed on this op.
             unread = {key for key in written if key in kwargs or name in _OVERWRITES}
             views = func.is_view and name not in ("to", "reshape", "contiguous", "flatten")
-            inputs = [
-                (t, self._input(key, t)) for key, t in operands if key not in unread and not views
-            ]
+            read = [] if views else [(key, t) for key, t in operands if key not in unread]
+            inputs = [(t, self._input(key, t)) for key, t in read]
         try:
             result = func(*args, **kwargs)
             with unchecked():
@@ -162,14 +158,12 @@ class Trace:
             forward = self._forward_sites.get(running[1])
             site, backward = forward or site, forward is not None
         changed = [tensor for key in written for tensor in _tensors(given.get(key))]
-        made = [
-            t for t in _tensors(result) if not self._lineage.maker(t) and not _aliases(t, given)
-        ]
+        unknown = (t for t in _tensors(result) if not self._lineage.maker(t))
+        made = [t for t in unknown if not _aliases(t, given)]
         outputs = _tensors(result) if name == "lift_fresh" else changed + made
         for place, tensor in enumerate(outputs):
-            if not values.has_values(tensor) or (
-                name == "lift_fresh" and self._lineage.maker(tensor)
-            ):
+            recorded = name == "lift_fresh" and self._lineage.maker(tensor)
+            if recorded or not values.has_values(tensor):
                 continue
             own = inputs
             if name.startswith(("_foreach_", "_fused_")):  # parallel lists: one item of each
@@ -250,7 +244,5 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _aliases(tensor: Tensor, given: dict[str, Any]) -> bool:
     others = (other for value in given.values() for other in _tensors(value))
-    return values.has_values(tensor) and any(
-        values.has_values(other) and other.untyped_storage() is tensor.untyped_storage()
-        for other in others
-    )
+    storages = (other.untyped_storage() for other in others if values.has_values(other))
+    return values.has_values(tensor) and any(s is tensor.untyped_storage() for s in storages)

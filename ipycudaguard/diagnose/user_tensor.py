@@ -95,9 +95,8 @@ def _as_view(name: str, held: Tensor, operand: Tensor) -> UserTensor | None:
     stored = unexpanded(operand)
     if stored.numel() < operand.numel():
         inner = _as_view(name, held, stored)
-        return inner and UserTensor(
-            f"{inner.name}.expand({_commas(operand)})", tuple(operand.shape)
-        )
+        expanded = f".expand({_commas(operand)})"
+        return inner and UserTensor(inner.name + expanded, tuple(operand.shape))
     if held.dim() == 2 and _same_elements(held.T, operand):
         return _reshaped(f"{name}.T", held.T, operand)
     for index in _slicings(held, operand):

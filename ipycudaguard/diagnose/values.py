@@ -105,10 +105,8 @@ def _judge(
 
 
 def _scan(requirement: Requirement) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    masks = [
-        itertools.repeat(None) if m is None else chunks(m)
-        for m in (requirement.bad, requirement.only)
-    ]
+    given = requirement.bad, requirement.only
+    masks = [itertools.repeat(None) if mask is None else chunks(mask) for mask in given]
     for part, bad, only in zip(chunks(requirement.tensor), *masks, strict=False):
         values, used, wrong = _judge(requirement, part, bad, only)
         yield values.ravel(), used.ravel(), wrong.ravel()
@@ -128,16 +126,12 @@ def describe(requirement: Requirement, name: str | None, device: str) -> Offende
         good_ends += _ends(values[used & ~bad & np.isfinite(values)])
         distinct, counts = np.unique(values[bad], return_counts=True)
         top = np.argsort(-counts, kind="stable")[:_MOST_COUNTED]
-        commonest.update(
-            dict(zip(map(number, distinct[top].tolist()), counts[top].tolist(), strict=True))
-        )
+        bad_values = map(number, distinct[top].tolist())
+        commonest.update(dict(zip(bad_values, counts[top].tolist(), strict=True)))
         commonest = Counter(dict(commonest.most_common(_MOST_COUNTED)))
     bounds = [requirement.low, requirement.high]
-    empty = (
-        requirement.low is not None
-        and requirement.high is not None
-        and requirement.high < requirement.low
-    )
+    low, high = bounds
+    empty = low is not None and high is not None and high < low
     return Offender(
         name,
         list(tensor.shape),
@@ -174,9 +168,8 @@ def _example(requirement: Requirement, flat: int) -> Example:
     shape = requirement.tensor.shape
     position = [int(place) for place in np.unravel_index(flat, shape)] if shape else []
     origin, view = position[:-2], list[int | slice](position[:-2])
-    for place, size, most in zip(
-        position[-2:], shape[-2:], (_ROWS, _COLUMNS)[-len(shape) :], strict=False
-    ):
+    limits = (_ROWS, _COLUMNS)[-len(shape) :]
+    for place, size, most in zip(position[-2:], shape[-2:], limits, strict=False):
         origin.append(max(0, min(place - most // 2, size - most)))
         view.append(slice(origin[-1], origin[-1] + most))
     bad, only = (None if m is None else m[tuple(view)] for m in (requirement.bad, requirement.only))

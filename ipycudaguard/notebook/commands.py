@@ -48,9 +48,7 @@ class Commands:
         running = self.inline(source, options, result)
         if next(running.__await__(), StopIteration) is not StopIteration:
             running.close()
-            return UsageError(
-                "To use `await`, put `%%cudaguard --inline` on the cell's first line."
-            )
+            return UsageError(str(note("await-needs-inline")))
         if result.error_in_exec:
             return GuardRefused("The cell ended with the error above.")
         return None

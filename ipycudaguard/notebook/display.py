@@ -41,10 +41,8 @@ def show_notice(text: str, offers: Sequence[str] = ()) -> None:
     if kernel is None:
         print(wording.printable(text))
         return
-    bundle: dict[str, Any] = {
-        "text/plain": wording.printable(text),
-        "text/html": html.render_notice(text),
-    }
+    bundle: dict[str, Any] = {"text/plain": wording.printable(text)}
+    bundle["text/html"] = html.render_notice(text)
     if offers:
         bundle[NOTICE_MIME_TYPE] = {"offers": list(offers)}
     _publish(bundle, kernel)
@@ -56,8 +54,7 @@ def _kernel() -> Any:
 
 def _publish(bundle: dict[str, Any], kernel: Any) -> None:
     # `%%capture` swaps the shell's publisher for its own. It lets errors through, and so must we.
-    publisher = next(
-        part for part in kernel.shell.configurables if isinstance(part, DisplayPublisher)
-    )
+    parts = kernel.shell.configurables
+    publisher = next(part for part in parts if isinstance(part, DisplayPublisher))
     # The session changes at each restart, so a saved offer cannot act on a later kernel.
     publisher.publish(bundle, metadata={"ipycudaguard": {"session": kernel.session.session}})

@@ -25,22 +25,12 @@ _COPY = (
 
 def render_html(report: Report) -> str:
     """The report with nothing left to a kernel or a script, so it reads in any saved notebook."""
-    sections = [
-        tag(
-            "details.cg-section",
-            tag("summary", title),
-            body,
-            _examples(report.offender) if title == VALUES and report.offender else None,
-            open="",
-        )
-        for title, body in panes(report)
-    ]
-    page = [
-        head(report),
-        sections,
-        tag("div.cg-actions", copy_button(report), tag("span.cg-quiet", _STATIC)),
-        footer(report),
-    ]
+    sections = []
+    for title, body in panes(report):
+        examples = _examples(report.offender) if title == VALUES and report.offender else None
+        sections.append(tag("details.cg-section", tag("summary", title), body, examples, open=""))
+    actions = tag("div.cg-actions", copy_button(report), tag("span.cg-quiet", _STATIC))
+    page = [head(report), sections, actions, footer(report)]
     return join(stylesheet(), tag("div", page, **{"class": f"{ROOT_CLASSES} cg-report cg-static"}))
 
 
@@ -152,26 +142,19 @@ def _stack(stack: Sequence[Frame]) -> Markup:
 
 
 def _trace(report: Report) -> Markup:
-    steps = (
-        tag(
-            "li",
-            tag("p", prose(step.text)),
-            tag("p.cg-quiet", prose(wording.step_facts(step))),
-            _frame(step.frame) if step.frame else None,
-        )
-        for step in report.trace
-    )
+    steps = []
+    for step in report.trace:
+        facts = tag("p.cg-quiet", prose(wording.step_facts(step)))
+        frame = _frame(step.frame) if step.frame else None
+        steps.append(tag("li", tag("p", prose(step.text)), facts, frame))
     return tag("ol.cg-trace", steps)
 
 
 def _log(report: Report) -> Markup:
-    asserts = (
-        tag(
-            "div.cg-assert",
-            tag("p", tag("b.cg-bad", f"{failed.count} × "), tag("code", failed.condition)),
-            tag("p", prose(failed.meaning)) if failed.meaning else None,
-            tag("p.cg-quiet", ", in ".join(filter(None, [failed.file, failed.function]))),
-        )
-        for failed in report.asserts
-    )
+    asserts = []
+    for failed in report.asserts:
+        condition = tag("p", tag("b.cg-bad", f"{failed.count} × "), tag("code", failed.condition))
+        meaning = tag("p", prose(failed.meaning)) if failed.meaning else None
+        where = tag("p.cg-quiet", ", in ".join(filter(None, [failed.file, failed.function])))
+        asserts.append(tag("div.cg-assert", condition, meaning, where))
     return join(asserts, _verbatim(report.log) if report.log.strip() else None)

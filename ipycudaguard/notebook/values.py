@@ -14,12 +14,8 @@ _BAD_BARS = 6
 def summary(offender: Offender) -> Markup:
     facts: dict[str, Content] = dict(wording.offender_facts(offender))
     if offender.seen and offender.bad_count:
-        low, high = (
-            tag("b.cg-bad", wording.number(end))
-            if _is_outside(end, offender)
-            else wording.number(end)
-            for end in offender.seen
-        )
+        shown = ((wording.number(end), _is_outside(end, offender)) for end in offender.seen)
+        low, high = (tag("b.cg-bad", end) if outside else end for end, outside in shown)
         facts["seen"] = low if low == high else [low, " … ", high]
     if "bad" in facts:
         facts["bad"] = tag("b.cg-bad", facts["bad"])
@@ -36,10 +32,8 @@ def window(example: Example) -> Markup:
     current = wording.place_in_window(example, patch)
     rows = []
     for row, (label, values, flags) in enumerate(zip(labels, patch.values, patch.bad, strict=True)):
-        cells = [
-            _cell(value, bad, (row, column) == current)
-            for column, (value, bad) in enumerate(zip(values, flags, strict=True))
-        ]
+        columns_of_row = enumerate(zip(values, flags, strict=True))
+        cells = [_cell(value, bad, (row, at) == current) for at, (value, bad) in columns_of_row]
         rows.append(tag("tr", tag("th", label, scope="row"), cells))
     head = tag("tr", tag("th", plane), (tag("th", column, scope="col") for column in columns))
     return tag("div.cg-scroll", tag("table.cg-window", tag("thead", head), tag("tbody", rows)))
@@ -81,16 +75,10 @@ def _plot(offender: Offender, histogram: Histogram) -> Markup:
     below = [pair for pair in bad if float(pair[0]) < float(low)]
     above = bad[len(below) :]
     whole = offender.valid is not None and list(offender.valid) == [low, high]
-    good = tag(
-        "div.cg-allowed",
-        tag("div.cg-bars", (bar(n, wording.count(n, "value")) for n in histogram.counts)),
-        tag(
-            "div.cg-axis",
-            tag("span", wording.number(low)),
-            tag("span.cg-legend", "allowed" if whole else "good values"),
-            tag("span", wording.number(high)),
-        ),
-    )
+    bars = tag("div.cg-bars", (bar(n, wording.count(n, "value")) for n in histogram.counts))
+    first, last = (tag("span", wording.number(end)) for end in (low, high))
+    legend = tag("span.cg-legend", "allowed" if whole else "good values")
+    good = tag("div.cg-allowed", bars, tag("div.cg-axis", first, legend, last))
     return tag(
         "div.cg-plot",
         (outlier(wording.number(value), count) for value, count in below),

@@ -74,9 +74,8 @@ def _stepper(offender: Offender) -> list[widgets.Widget]:
         nonlocal index
         # Wrapping round keeps both buttons enabled, so the keyboard never loses its place.
         index = (index + by) % total
-        caption.value = join(
-            prose(wording.example_caption(offender, index)), tag("span.cg-quiet", cut)
-        )
+        text = prose(wording.example_caption(offender, index))
+        caption.value = join(text, tag("span.cg-quiet", cut))
         window.value = values.window(offender.examples[index])
 
     step(0)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ipycudaguard.process.channel import Channel, Disconnected
 from ipycudaguard.protocol.request import R, Request
+from ipycudaguard.report.messages import note
 
 
 class KernelUnreachable(RuntimeError):
@@ -32,10 +33,7 @@ class KernelLink:
     def turn(self) -> Iterator[None]:
         """Have the channel alone. An interrupt waits, or the two sides would fall out of step."""
         if os.getpid() != self.pid:
-            raise KernelUnreachable(
-                "A child process of a guarded cell, such as a DataLoader worker, used an object "
-                "that stays in the kernel. Open it in the child, or use `%%cudaguard --inline`."
-            )
+            raise KernelUnreachable(str(note("proxy-in-child")))
         main = threading.current_thread() is threading.main_thread()
         with self._lock:
             if not self.open:

@@ -46,11 +46,10 @@ class Template:
         self._log = private_file(in_memory=False)
         template = python_command("ipycudaguard.process.template", "serve", theirs.fileno())
         with theirs, open(lifeline):
+            watched = lifeline, theirs.fileno()
             self.watchdog = subprocess.Popen(
-                python_command(
-                    "ipycudaguard.process.watchdog", "watch", lifeline, theirs.fileno(), template
-                ),
-                pass_fds=[lifeline, theirs.fileno()],
+                python_command("ipycudaguard.process.watchdog", "watch", *watched, template),
+                pass_fds=watched,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

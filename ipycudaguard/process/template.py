@@ -110,9 +110,8 @@ class Template:
         groups = [list(names) for _, names in itertools.groupby(modules, package)]
         if len(groups) > 1:
             for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
-                self._import_safely(
-                    [name for names in half for name in names if name not in sys.modules]
-                )
+                wanted = [name for names in half for name in names if name not in sys.modules]
+                self._import_safely(wanted)
 
     def _try(self, modules: list[str]) -> bool:
         """Import in a child. If that does no harm, the child carries on as the template."""

@@ -13,11 +13,9 @@ from ipycudaguard.protocol.to_kernel import Operation
 # (index, operation, attribute, args, kwargs)
 Forward = Callable[[int | None, Operation, str, tuple[Any, ...], dict[str, Any]], Any]
 
-SPECIAL_METHODS = tuple(
-    f"__{name}__"
-    for name in """add bool call contains delitem dir enter exit float fspath getitem index int iter
-    len next repr reversed setitem str""".split()  # noqa: SIM905
-)
+_SPECIAL = """add bool call contains delitem dir enter exit float fspath getitem index int iter len
+    next repr reversed setitem str"""
+SPECIAL_METHODS = tuple(f"__{name}__" for name in _SPECIAL.split())
 
 
 class Method:
@@ -87,6 +85,5 @@ def _special(name: str) -> Callable[..., Any]:
 @functools.cache
 def proxy_class(name: str, methods: tuple[str, ...]) -> type[Proxy]:
     """A class with just these special methods, so that `callable` and `iter` tell the truth."""
-    return type(
-        name, (Proxy,), {"__slots__": (), **{method: _special(method) for method in methods}}
-    )
+    members = {method: _special(method) for method in methods}
+    return type(name, (Proxy,), {"__slots__": (), **members})

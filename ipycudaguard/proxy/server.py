@@ -34,16 +34,7 @@ from ipycudaguard.state.reach import mentions
 _MOST_SYNCED = 500
 _MOST_EXPLORED = 200_000
 # The way through these leads to the whole kernel.
-_NOT_EXPLORED = {
-    "IPython",
-    "ipykernel",
-    "comm",
-    "jupyter_client",
-    "zmq",
-    "asyncio",
-    "tornado",
-    "logging",
-}
+_NOT_EXPLORED = set("IPython ipykernel comm jupyter_client zmq asyncio tornado logging".split())
 
 
 def user_threads() -> list[Any]:
@@ -196,9 +187,8 @@ class ProxyServer:
             yield from (namespace.get(name) for name in found.read)
         if resolver.special(value) or is_a(value, (types.ModuleType, types.CodeType)):
             return
-        if id(value) in resolver.watcher.index or (
-            is_a(value, type) and defining_module(value) != "__main__"
-        ):
+        library_class = is_a(value, type) and defining_module(value) != "__main__"
+        if library_class or id(value) in resolver.watcher.index:
             return
         if package(defining_module(value)) not in _NOT_EXPLORED:
             yield from gc.get_referents(value)

@@ -83,9 +83,8 @@ class CallTable(ObjectTable):
         if id(value) in self.copied:
             return False
         known = id(value) in self.cell.indexes
-        if id(value) == self.pinned or (
-            known and (self.stays or id(value) not in self.cell.copied)
-        ):
+        is_original = known and (self.stays or id(value) not in self.cell.copied)
+        if is_original or id(value) == self.pinned:
             return True
         if is_a(value, _CONTAINERS) or is_bulk(value):
             return False

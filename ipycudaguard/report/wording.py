@@ -97,14 +97,12 @@ def source_lines(report: Report) -> list[SourceLine]:
     """The cell's lines. A crash knows its line but no span, so the whole line is marked."""
     if any(line.span for line in report.source):
         return report.source
-    return [
-        SourceLine(
-            line.number, line.text, [len(line.text) - len(line.text.lstrip()), len(line.text)]
-        )
-        if line.number == report.line
-        else line
-        for line in report.source
-    ]
+    return [_marked_whole(line) if line.number == report.line else line for line in report.source]
+
+
+def _marked_whole(line: SourceLine) -> SourceLine:
+    indent = len(line.text) - len(line.text.lstrip())
+    return SourceLine(line.number, line.text, [indent, len(line.text)])
 
 
 def message(report: Report) -> str | None:
@@ -154,18 +152,10 @@ def operand_table(operands: Sequence[Operand]) -> list[list[str]]:
     """A header and one row for each operand, without the columns that none of them fills."""
     rows = [["name", "type", "shape", "dtype", "device", "seen", "value"]]
     typed = any(operand.type != "Tensor" for operand in operands)
-    rows += [
-        [
-            operand.name,
-            operand.type if typed else "",
-            "" if operand.shape is None else str(operand.shape),
-            operand.dtype or "",
-            operand.device or "",
-            interval(operand.seen),
-            operand.summary or "",
-        ]
-        for operand in operands
-    ]
+    for o in operands:
+        kind, shape = o.type if typed else "", "" if o.shape is None else str(o.shape)
+        row = o.name, kind, shape, o.dtype, o.device, interval(o.seen), o.summary
+        rows.append([cell or "" for cell in row])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     return [list(row) for row in zip(*columns, strict=True)]
 

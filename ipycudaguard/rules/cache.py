@@ -76,9 +76,7 @@ class Cache:
     def entry(self, requirement: Requirement) -> Entry | None:
         """The entry for the tensor as it is now, or None if nothing may be remembered of it."""
         tensor = requirement.tensor
-        plain_range = (
-            requirement.only is None and requirement.bad is None and requirement.total is None
-        )
+        plain_range = all(x is None for x in (requirement.only, requirement.bad, requirement.total))
         # Floats are left out because optimizers and `.data` so often write them unseen.
         if not (plain_range and tensor.is_cuda and tensor.dtype in INDEX_TYPES and tensor.numel()):
             return None

@@ -103,9 +103,8 @@ def check(
         names, defaults = _signature(target.op)
         arguments = defaults | dict(zip(names, args, strict=False)) | kwargs
         try:
-            requirement = first_broken(
-                target.rule.requirements(arguments, cuda), cache if cuda else None
-            )
+            requirements = target.rule.requirements(arguments, cuda)
+            requirement = first_broken(requirements, cache if cuda else None)
         except torch.OutOfMemoryError:
             counters.stepped_aside["the GPU had no memory to spare"] += 1
             return None

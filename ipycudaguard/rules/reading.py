@@ -39,9 +39,8 @@ def first_broken(
         if entry:
             passes = entry.learn(requirement, values)
         else:
-            passes = (
-                all(map(requirement.allows, values)) if requirement.bad is None else not any(values)
-            )
+            in_range = requirement.bad is None
+            passes = all(map(requirement.allows, values)) if in_range else not any(values)
         if not passes:
             return requirement
     return None

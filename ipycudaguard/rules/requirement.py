@@ -67,6 +67,5 @@ def unexpanded(tensor: Tensor) -> Tensor:
     strides = tensor.stride()
     if 0 not in strides or not tensor.numel():
         return tensor
-    return tensor.as_strided(
-        [n if s else 1 for n, s in zip(tensor.shape, strides, strict=True)], strides
-    )
+    shape = [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)]
+    return tensor.as_strided(shape, strides)

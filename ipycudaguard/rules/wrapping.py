@@ -88,15 +88,13 @@ def _listed(items: list[Any], item: object) -> Iterator[None]:
 def _update() -> None:
     """Bring the dispatcher's table into line with `_requests`."""
     global _active
-    requests = [request for request in _requests if request.requested] or (
-        [] if _pauses else _requests
-    )
+    requested = [request for request in _requests if request.requested]
+    requests = requested or ([] if _pauses else _requests)
     wanted: dict[tuple[str, str], Interceptor] = {}
     if requests:
         last = requests[-1]
-        _active = Checks(
-            last.explain, last.requested, all(request.remembers for request in requests)
-        )
+        remembers = all(request.remembers for request in requests)
+        _active = Checks(last.explain, last.requested, remembers)
         for target in targets():
             if last.requested or not target.on_request:
                 wanted[target.name, target.key] = functools.partial(_check_and_launch, target)
@@ -135,9 +133,8 @@ def _check_and_launch(
     try:
         _thread.covered = True
         try:
-            fault = check(
-                target, args, kwargs, active.requested, cache if active.remembers else None
-            )
+            remembered = cache if active.remembers else None
+            fault = check(target, args, kwargs, active.requested, remembered)
         except Exception as error:
             failure = [error]
         else:

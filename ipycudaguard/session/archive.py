@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import xxhash
 
 from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
 from ipycudaguard.session import stored_names
 from ipycudaguard.state.graph.memory import CHUNK, Blob, BlobFile
 from ipycudaguard.state.graph.payload import Payload
@@ -54,20 +55,14 @@ def read(path: Path) -> tuple[Payload, BlobFile, dict[str, Any]]:
     blob_file = BlobFile(os.open(path, os.O_RDONLY))
     status = os.fstat(blob_file.fd)
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise GuardRefused(
-            f"{path} belongs to another user, or others may write to it. Restoring runs the code "
-            "in it, so nothing was restored."
-        )
+        raise GuardRefused(note("file-not-private", path=path))
     with open(blob_file.fd, "rb", closefd=False) as file:
         header = file.read(_HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
             raise GuardRefused(f"{path} is not a recovery file. Nothing was restored.")
         _, version, offset, length, digest = _HEADER.unpack(header)
         if version != VERSION:
-            raise GuardRefused(
-                f"{path} has format version {version}, and this release of ipycudaguard reads "
-                f"version {VERSION}. Nothing was restored."
-            )
+            raise GuardRefused(note("file-version", path=path, version=version, ours=VERSION))
         if offset + length != status.st_size:
             _damaged(path, "its length is wrong")
         file.seek(offset)

@@ -4,6 +4,7 @@ import sys
 
 from ipycudaguard.diagnose.exceptions import first_line
 from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
 
 
 def has_context() -> bool:
@@ -23,7 +24,4 @@ def context_error() -> str | None:
 
 def require_context() -> None:
     if error := context_error():
-        raise GuardRefused(
-            f"Nothing ran: the kernel's own CUDA context is dead ({error}). `%cudaguard replay` "
-            "finds the cause, and `%cudaguard recover` saves what survives for after a restart."
-        )
+        raise GuardRefused(note("nothing-ran-dead", error=error))

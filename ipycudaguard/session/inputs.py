@@ -25,11 +25,8 @@ from ipycudaguard.state.modules.watcher import Path
 from ipycudaguard.state.reach import Mentions, mentions, overwritten
 
 # IPython's record of inputs and outputs, which holds on to every result.
-BOOKKEEPING = re.compile(
-    r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|__\w+__|_exit_code|"
-    + ".*|".join(COMPILER_GLOBALS)
-    + ".*"
-)
+_HISTORY = r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|__\w+__|_exit_code"
+BOOKKEEPING = re.compile("|".join([_HISTORY, *(f"{start}.*" for start in COMPILER_GLOBALS)]))
 _STREAMED = 1 << 20
 SHELL_BUILTINS = ("get_ipython", "exit", "quit", "open")
 
@@ -103,9 +100,8 @@ class Inputs:
         self.payload = Payload(records=self.encoder.records)
 
     def _reach(self, found: Mentions, but: frozenset[str] | set[str] = frozenset()) -> None:
-        names = (found.read - but) | {
-            w for w in found.words if found.reads_text or self._is_cheap(w)
-        }
+        in_strings = {word for word in found.words if found.reads_text or self._is_cheap(word)}
+        names = (found.read - but) | in_strings
         if found.everything:
             names |= {name for name in self.namespace if not BOOKKEEPING.fullmatch(name)}
         for name in sorted(names):

@@ -17,11 +17,8 @@ class Loan:
     def __init__(self, table: ObjectTable, blobs: dict[int, Blob], snapshot: BlobFile) -> None:
         self.table, self.snapshot = table, snapshot
         objects = table.objects
-        self.blobs = {
-            index: blob
-            for index, blob in blobs.items()
-            if table.memory(index).device.startswith("cuda") and objects[index].resizable()
-        }
+        on_device = (i for i in blobs if table.memory(i).device.startswith("cuda"))
+        self.blobs = {index: blobs[index] for index in on_device if objects[index].resizable()}
         self._owed: dict[int, Blob] = {}
         self._problem = ""
         self._out_of_memory = False
@@ -34,9 +31,7 @@ class Loan:
             if self.blobs:
                 sys.modules["torch"].cuda.empty_cache()
         except BaseException as error:
-            raise GuardRefused(
-                f"The cell did not run: its tensors could not be lent ({summary(error)})."
-            ) from None
+            raise GuardRefused(note("lend-failed", reason=summary(error))) from None
 
     def refill(self) -> bool:
         """Returns whether everything is back. Whatever goes wrong, the rest stays owed."""

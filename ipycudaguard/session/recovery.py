@@ -1,6 +1,7 @@
 """Saves the variables that survive a dead CUDA context, and brings them back after a restart."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import sys
@@ -71,11 +72,10 @@ def _spread(records: dict[int, Record], reasons: dict[int, str]) -> dict[int, st
 def survey(session: Session) -> tuple[dict[str, Any], dict[str, str]]:
     """The variables that can be saved, and the reason for each that cannot."""
     shell = session.shell
-    variables = {
-        name: value
-        for name, value in shell.user_ns.items()
-        if not BOOKKEEPING.fullmatch(name) and shell.user_ns_hidden.get(name, MISSING) is not value
-    }
+    own = (
+        (n, v) for n, v in shell.user_ns.items() if shell.user_ns_hidden.get(n, MISSING) is not v
+    )
+    variables = {name: value for name, value in own if not BOOKKEEPING.fullmatch(name)}
     encoder = Encoder(_Survivors(session, dead=bool(health.context_error())))
     with no_collection():
         roots = {name: encoder.root(name, value) for name, value in variables.items()}
@@ -144,25 +144,15 @@ def recover(session: Session, path: Path) -> str:
     survivors = _Survivors(session, dead=False)
     try:
         with no_collection():
-            archive.write(
-                path,
-                lambda blob_file: pack(survivors, saved.items(), blob_file),
-                facts | {"lost": losses},
-            )
+            pack_all = functools.partial(pack, survivors, saved.items())
+            archive.write(path, pack_all, facts | {"lost": losses})
     except OSError as error:
-        raise GuardRefused(
-            f"Nothing was saved ({error}), so do not restart yet. `%cudaguard recover PATH` "
-            "writes somewhere else."
-        ) from None
+        raise GuardRefused(note("save-failed", reason=str(error))) from None
     where = "" if path == default_path(session.shell) else f" {path}"
-    return "\n\n".join(
-        [
-            f"Saved and verified {len(saved)} variables ({size(path.stat().st_size)}) in `{path}`: "
-            f"{_names(_without_modules(saved))}.",
-            *(["Not saved:", "\n".join(losses)] if losses else []),
-            f"Restart the kernel, then run `%cudaguard restore{where}`.",
-        ]
-    )
+    names, taken = _names(_without_modules(saved)), size(path.stat().st_size)
+    parts = [f"Saved and verified {len(saved)} variables ({taken}) in `{path}`: {names}."]
+    parts += ["Not saved:", "\n".join(losses)] if losses else []
+    return "\n\n".join([*parts, f"Restart the kernel, then run `%cudaguard restore{where}`."])
 
 
 def restore(session: Session, path: Path) -> str:

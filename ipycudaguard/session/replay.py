@@ -55,9 +55,7 @@ def _rerun(session: Session, failure: Failure, plan: Plan) -> BaseException | No
         if mode == "plain" and not report:
             error = session.conclude(run, failure)
             if error is None:
-                session.screen.notice(
-                    f"Not reproduced: the cell passed, and its work is kept. {start}"
-                )
+                session.screen.notice(note("passed-and-kept", start=start))
             return error
         if report:
             report.replay = Replay(mode, _verdict(failure, report))
@@ -144,9 +142,7 @@ def _history(
 ) -> BaseException | None:
     """The surviving variables have passed the bad batch, so start again from nothing."""
     if mode == "sanitizer":
-        raise GuardRefused(
-            "The history is replayed without `--sanitizer`. Recover the kernel first."
-        )
+        raise GuardRefused(note("history-without-sanitizer"))
     end = session.history.index(session.death) + 1 if session.death else len(session.history)
     entries = [
         entry
@@ -180,9 +176,8 @@ def _history(
             return GuardRefused(f"The replay was stopped before it ended. {_UNTOUCHED}")
         session.screen.notice(f"Not reproduced: every cell passed in a fresh worker. {_UNTOUCHED}")
         return None
-    report.replay = Replay(
-        "history", "a different failure" if report.kind == "error" else "reproduced"
-    )
+    verdict: Verdict = "a different failure" if report.kind == "error" else "reproduced"
+    report.replay = Replay("history", verdict)
     report.state, report.gpu = "kept", "lost"
     if reached:
         code = "fault-in-cell" if reached[-1] is entries[-1] else "fault-in-earlier-cell"
@@ -199,10 +194,7 @@ def _listing(entries: list[Entry], skipped: frozenset[int]) -> str:
         mark = f"  ({why})" if entry.number in skipped else ""
         rows.append(f"  {f'[{entry.number}]':>6} {entry.seconds:8.1f} s  {text}{mark}")
     total = sum(entry.seconds for entry in entries if entry.number not in skipped)
-    rows.append(
-        f"They took {total:.1f} s in all. Their side effects will repeat: files are written, "
-        "commands are run and requests are sent again."
-    )
+    rows.append(note("side-effects-repeat", seconds=total))
     return "\n".join(rows)
 
 

@@ -113,9 +113,8 @@ class WorkerRun:
         cleanup.callback(snapshot.clear)
         results = transaction.open_results(worker.inbound, progress.advance)
         inputs = Inputs(transaction.table, worker.comparison)
-        proxies = ProxyServer(
-            transaction.detector, snapshot, results, self.monitor.interrupts.raising
-        )
+        interruptible = self.monitor.interrupts.raising
+        proxies = ProxyServer(transaction.detector, snapshot, results, interruptible)
         cleanup.callback(self._collect_notes, inputs, proxies)
         options, level = cells.shell_options(self.shell), log.getEffectiveLevel()
         job = Job(plan.cells, plan.mode, plan.options.checks, options, level)
@@ -123,11 +122,8 @@ class WorkerRun:
         imports: set[str] = set()
         if not plan.from_nothing:
             code = cells.compiled(self.shell, plan.cells[0])
-            imports, job.payload, job.bindings = (
-                mentions(code).imports,
-                inputs.payload,
-                inputs.bindings,
-            )
+            imports = mentions(code).imports
+            job.payload, job.bindings = inputs.payload, inputs.bindings
             job.differing = self._snapshot(worker, inputs, code, targets, snapshot)
             if plan.options.lend and plan.mode != "cpu":
                 loan = Loan(transaction.table, job.payload.blobs, snapshot)
@@ -164,10 +160,8 @@ class WorkerRun:
             # What is lent must wait in the snapshot, to be refilled from it.
             inputs.write(file, streamed=not plan.options.lend)
         self._remember(inputs.payload)
-        self.costs.variables, self.costs.objects = (
-            list(table.variables),
-            len(inputs.payload.records),
-        )
+        self.costs.variables = list(table.variables)
+        self.costs.objects = len(inputs.payload.records)
         log.debug("Sending %s, in %d objects.", self.costs.variables, self.costs.objects)
         return table.resolver.differing
 

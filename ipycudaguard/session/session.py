@@ -181,10 +181,7 @@ class Session:
         transaction, failure = self.held
         if not force and (conflicts := transaction.conflicts()):
             names = ", ".join(f"`{name}`" if name.isidentifier() else name for name in conflicts)
-            raise GuardRefused(
-                f"Nothing was kept: the failed cell changed {names}, and so has the kernel since. "
-                "`%cudaguard keep --force` overwrites the kernel's changes."
-            )
+            raise GuardRefused(note("keep-conflict", names=names))
         interrupts = Interrupts()
         with interrupts.held():
             notes = transaction.commit(interrupts).notes

@@ -90,9 +90,8 @@ def _last_cell(costs: Costs) -> Iterator[str]:
         width = max(8, *map(len, names[:_MOST_ROWS]))
         yield f"{'':<11}{'variable':<{width}}  {'sent':>9}  {'returned':>9}"
         for name in names[:_MOST_ROWS]:
-            sent, returned = (
-                size(by[name]) if by[name] else "-" for by in (costs.sent, costs.returned)
-            )
+            amounts = costs.sent[name], costs.returned[name]
+            sent, returned = (size(amount) if amount else "-" for amount in amounts)
             yield f"{'':<11}{name:<{width}}  {sent:>9}  {returned:>9}"
     if len(names) > _MOST_ROWS:
         yield f"{'':<11}and {len(names) - _MOST_ROWS} smaller"

@@ -16,7 +16,7 @@ _NAMESPACE_ATTRIBUTES = {"user_ns", "user_global_ns", "__globals__", "f_globals"
 # Calls that read variables which are named in a string.
 _READS_TEXT = frozenset(
     """get_ipython query eval evaluate sql sqldf execute timeit repeat run from_formula ols glm
-    logit mixedlm dmatrix dmatrices""".split()  # noqa: SIM905
+    logit mixedlm dmatrix dmatrices""".split()
 )
 
 
@@ -49,9 +49,8 @@ def mentions(code: types.CodeType) -> Mentions:
         found.everything |= not _WHOLE_NAMESPACE_MAGICS.isdisjoint(texts)
     found.reads_text = not _READS_TEXT.isdisjoint(found.read | found.attributes)
     found.everything |= not _NAMESPACE_ATTRIBUTES.isdisjoint(found.attributes)
-    found.everything |= "__main__" in found.imports or (
-        "__main__" in texts and "modules" in found.attributes
-    )
+    looks_up_main = "__main__" in texts and "modules" in found.attributes
+    found.everything |= looks_up_main or "__main__" in found.imports
     return found
 
 

@@ -120,18 +120,13 @@ def _is_stock(printer: Any) -> bool:
 
 
 def _get_formats(ipython: Any) -> dict[str, Any]:
-    return {
-        mime: (
-            formatter.enabled,
-            getattr(formatter, "float_precision", None),
-            *(
-                {key: printer for key, printer in table.items() if not _is_stock(printer)}
-                for table in (formatter.type_printers, formatter.deferred_printers)
-            ),
-        )
-        for mime, formatter in _formatters(ipython).items()
-        if hasattr(formatter, "type_printers")
-    }
+    formats = {}
+    for mime, formatter in _formatters(ipython).items():
+        if hasattr(formatter, "type_printers"):
+            tables = formatter.type_printers, formatter.deferred_printers
+            own = ({key: p for key, p in table.items() if not _is_stock(p)} for table in tables)
+            formats[mime] = formatter.enabled, getattr(formatter, "float_precision", None), *own
+    return formats
 
 
 def _set_formats(ipython: Any, formats: dict[str, Any]) -> None:

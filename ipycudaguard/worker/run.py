@@ -259,9 +259,8 @@ class JobRun:
         outcome.early = {name: value for name, value in early.items() if value != self._early[name]}
         outcome.results = [add("_", result) for result in self.shell.results]
         if error:
-            outcome.error = add(
-                ERROR_LABEL, Inline((error, tracebacks.frames(error, self.namespace)))
-            )
+            frames = tracebacks.frames(error, self.namespace)
+            outcome.error = add(ERROR_LABEL, Inline((error, frames)))
         known = [index for index in table.owners if index in self.detector.signatures]
         payload, owners = outline(table, roots, updated)
         outcome.payload = payload
@@ -287,15 +286,11 @@ class JobRun:
     def _left_threads(self) -> bool:
         """Whether the cell's own code still runs, on copies that are about to go."""
         frames = cpython.current_frames()
-        busy = [
-            thread.name
-            for thread in set(threading.enumerate()) - self._threads
-            if any(
-                frame.f_globals is self.namespace
-                for frame, _ in traceback.walk_stack(frames.get(thread.ident or 0) or None)
-            )
-            and thread.ident in frames
-        ]
+        busy = []
+        for thread in set(threading.enumerate()) - self._threads:
+            stack = traceback.walk_stack(frames[thread.ident]) if thread.ident in frames else ()
+            if any(frame.f_globals is self.namespace for frame, _ in stack):
+                busy.append(thread.name)
         self.outcome.notes += [note("thread-cut-short", name=name) for name in sorted(busy)]
         return bool(busy)
 

@@ -30,12 +30,13 @@ from ipycudaguard.protocol.to_kernel import (
 )
 from ipycudaguard.protocol.to_worker import Cell, ShellIdentity, ShellOptions
 from ipycudaguard.report import Report
+from ipycudaguard.report.messages import note
 from ipycudaguard.worker.tracebacks import without_our_frames
 
 # These act on the kernel's shell, so they run there.
 _KERNEL_MAGICS = frozenset(
     """aimport alias autoreload colors config hist history load load_ext reload_ext unload_ext
-    xmode""".split()  # noqa: SIM905
+    xmode""".split()
 )
 
 
@@ -102,12 +103,8 @@ class WorkerShell(InteractiveShell):
         self.execution_count, self._error = cell.number, None
         with self.builtin_trap, self.display_trap:
             self.events.trigger("pre_execute")
-            running = self.run_ast_nodes(
-                self.compile.ast_parse(cell.source, cell.filename).body,  # type: ignore[attr-defined]
-                cell.filename,
-                interactivity=cell.interactivity,
-                compiler=self.compile,
-            )
+            body = self.compile.ast_parse(cell.source, cell.filename).body  # type: ignore[attr-defined]
+            running = self.run_ast_nodes(body, cell.filename, cell.interactivity, self.compile)
             if cell.awaits:
                 self._run_with_loop(running)
             else:
@@ -173,10 +170,7 @@ class WorkerShell(InteractiveShell):
 
     def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
         if not self.find_cell_magic(magic_name):
-            raise UsageError(
-                f"The worker has no `%%{magic_name}`. If an extension adds it, put it above "
-                "`%%cudaguard`, or use `%%cudaguard --inline`."
-            )
+            raise UsageError(str(note("magic-missing", name=magic_name)))
         return super().run_cell_magic(magic_name, line, cell)
 
     def enable_gui(self, gui: str | None = None) -> None:

@@ -35,9 +35,8 @@ class Evidence:
     def name(self) -> str:
         """Code for the offending tensor."""
         offender = self.report.offender
-        return (offender and offender.name) or self.requirement.argument.partition("[")[0].replace(
-            "self", "input"
-        )
+        argument = self.requirement.argument.partition("[")[0].replace("self", "input")
+        return (offender and offender.name) or argument
 
     @property
     def size(self) -> int:
@@ -114,11 +113,8 @@ class Evidence:
         for named in self.names.instances(kinds):
             value = named.value
             if is_a(value, Tensor):
-                if (
-                    value.is_floating_point()
-                    or value.numel() > _MOST_VALUES
-                    or not values.has_values(value)
-                ):
+                unsuited = value.is_floating_point() or value.numel() > _MOST_VALUES
+                if unsuited or not values.has_values(value):
                     continue
                 yield named.name, values.on_host(value)
             elif pandas and is_a(value, pandas.DataFrame):

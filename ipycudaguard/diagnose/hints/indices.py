@@ -19,9 +19,8 @@ _CHANCE = 0.1
 
 def changed_since_forward(e: Evidence) -> Hint | None:
     builtin = e.stack and e.stack[-1].function == "_engine_run_backward"
-    saved = re.match(
-        r"(Gather|Index|Embedding|NllLoss|Take|Scatter)\w*Backward\d", e.backward or ""
-    )
+    nodes = r"(Gather|Index|Embedding|NllLoss|Take|Scatter)\w*Backward\d"
+    saved = re.match(nodes, e.backward or "")
     if not (builtin and saved):
         return None
     return hint("changed-since-forward", f"{e.name}.clone()", name=e.name)
@@ -78,9 +77,8 @@ def too_long(e: Evidence) -> Hint | None:
     if e.requirement.role not in ("row", "index") or low < 0 or e.language_model is not None:
         return None
     table = e.names.of(e.requirement.table) or ""
-    words = re.split(
-        r"\W+", f"{e.layer} {table.removesuffix('.weight').rpartition('.')[2]} {e.name}".lower()
-    )
+    attribute = table.removesuffix(".weight").rpartition(".")[2]
+    words = re.split(r"\W+", f"{e.layer} {attribute} {e.name}".lower())
     named = any(map(_POSITIONAL.search, words))
     if named and e.sample.shape[-1] == 1 and high == e.size:
         fix = f"max_new_tokens={e.size} - prompt_length"

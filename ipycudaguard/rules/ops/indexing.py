@@ -121,9 +121,10 @@ def _masked_scatter(a: Arguments, cuda: bool) -> list[Requirement]:
     total = stored.count_nonzero() * (math.prod(shape) // stored.numel())
     headline = "The mask selects {total} elements, but {table} has only {size}"
     size = source.numel()
-    return [
-        Requirement("mask", mask, 0, size, headline, "count", table=source, size=size, total=total)
-    ]
+    enough = Requirement(
+        "mask", mask, 0, size, headline, "count", table=source, size=size, total=total
+    )
+    return [enough]
 
 
 def _repeats(a: Arguments, cuda: bool) -> list[Requirement]:

@@ -51,11 +51,9 @@ class Decoder:
 
     def _stage(self) -> None:
         payload = self.payload
-        starts: list[tuple[int | str, int]] = [
-            (label, index)
-            for label, value in zip(payload.labels, payload.values, strict=True)
-            for index in references([value])
-        ]
+        roots = zip(payload.labels, payload.values, strict=True)
+        starts: list[tuple[int | str, int]]
+        starts = [(label, index) for label, value in roots for index in references([value])]
         for index in filter(payload.records.__contains__, payload.updates):
             starts += [(index, child) for child in references(payload.records[index][2])]
         for parent, index in itertools.chain(starts, zip(itertools.repeat(""), payload.records)):
@@ -214,10 +212,6 @@ class Decoder:
     def _decode(self, encoded: list[Any]) -> list[Any]:
         objects = self._objects
         return [
-            objects[value[0]]
-            if type(value) is tuple
-            else self._decode(value)
-            if type(value) is list
-            else value
-            for value in encoded
+            objects[v[0]] if type(v) is tuple else self._decode(v) if type(v) is list else v
+            for v in encoded
         ]

@@ -97,9 +97,8 @@ class ObjectTable:
     def rebound(self, names: Iterable[str], new: bool) -> list[tuple[str, Any]]:
         """The variables that the other process must be sent again. `new` adds those it lacks."""
         present = ((name, self.namespace[name]) for name in names if name in self.namespace)
-        found = [
-            (n, v) for n, v in present if v is not self.variables.get(n, MISSING if new else v)
-        ]
+        sent = self.variables
+        found = [(n, v) for n, v in present if v is not sent.get(n, MISSING if new else v)]
         self.variables.update(found)
         return found
 

@@ -75,16 +75,12 @@ class ModulePatcher:
                     continue
                 resolver.differing.add(path)
                 mark = None if old is MISSING else fingerprint(old)
-                if path in assigned or patches.is_patch(
-                    self.watcher.snapshots[name], path, new, mark
-                ):
+                snapshot = self.watcher.snapshots[name]
+                if path in assigned or patches.is_patch(snapshot, path, new, mark):
                     changed[path] = new
                     # What a library did to itself stays, since it may never do it again.
-                    if (
-                        path in assigned
-                        or is_user_module(name)
-                        or patches.by_user(fingerprint(new))
-                    ):
+                    is_users = path in assigned or is_user_module(name)
+                    if is_users or patches.by_user(fingerprint(new)):
                         self._undo[path] = old
         self.watcher.update(fresh)
         self._unreported.update(fresh)
@@ -116,9 +112,7 @@ class ModulePatcher:
 
 def _same(one: Any, other: Any) -> bool:
     # A property may make an equal number anew at each read.
-    return one is other or (
-        fingerprint(one)[0] == "atom" and fingerprint(one) == fingerprint(other)
-    )
+    return one is other or ((mark := fingerprint(one))[0] == "atom" and mark == fingerprint(other))
 
 
 def _load_user_module(name: str, path: str) -> None:

@@ -22,9 +22,7 @@ from ipycudaguard.state.modules.watcher import Fingerprint, ModuleSnapshot, Path
 # The compiler patches torch while it runs, and keeps its own record of having done so.
 _COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "triton")
 _SETTER = re.compile(r"(set|enable|disable|use)_")
-_MUTATORS = frozenset(
-    "add append clear discard extend insert pop remove setdefault update".split()  # noqa: SIM905
-)
+_MUTATORS = set("add append clear discard extend insert pop remove setdefault update".split())
 
 
 def read(path: Path) -> Any:
@@ -93,20 +91,14 @@ def user_imports(name: str) -> list[str]:
 
 def state_slots(slots: Iterable[tuple[Path, Any]]) -> list[Path]:
     """The slots of the user's own module that always travel, since they may have been mutated."""
-    return [
-        path
-        for path, value in slots
-        if is_state(value)
-        and not path[-1].startswith(COMPILER_GLOBALS)
-        and not (len(path) > 2 and _is_machinery(path))
-    ]
+    own = (path for path, v in slots if is_state(v) and not path[-1].startswith(COMPILER_GLOBALS))
+    return [path for path in own if not (len(path) > 2 and _is_machinery(path))]
 
 
 def _is_machinery(path: Path) -> bool:
     """Tables that `dataclass`, `Enum` or `Generic` derive from the class's definition."""
-    return path[-1].startswith("_") and (
-        path[-1].endswith("_") and type(peek(path)) is not types.FunctionType
-    )
+    reserved = path[-1].startswith("_") and path[-1].endswith("_")
+    return reserved and type(peek(path)) is not types.FunctionType
 
 
 # A dotted name that a cell assigns to, and whether it changes the content instead.

@@ -18,7 +18,7 @@ PROCESS_PACKAGES = frozenset(
     comm concurrent coverage debugpy getpass importlib ipycudaguard ipykernel ipykernel_launcher
     jedi jupyter_client jupyter_core multiprocessing nest_asyncio parso pdb prompt_toolkit
     pydev_ipython pydevd pydevd_file_utils pydevd_plugins pydevd_tracing signal site sitecustomize
-    sys threading tornado zmq""".split()  # noqa: SIM905
+    sys threading tornado zmq""".split()
 )
 
 # A checkout of this many files is a library that is being worked on, not a notebook's helper.
@@ -63,11 +63,9 @@ def is_user_module(module_name: str) -> bool:
     if module is None or not is_a(module, types.ModuleType):
         return False
     path = module_dict(module).get("__file__")
+    is_file = type(path) is str and os.sep in path
     return (
-        type(path) is str
-        and os.sep in path
-        and package(module_name) not in PROCESS_PACKAGES
-        and _is_own_file(path, module_name)
+        is_file and package(module_name) not in PROCESS_PACKAGES and _is_own_file(path, module_name)
     )
 
 

@@ -29,25 +29,22 @@ def is_state(value: Any) -> bool:
         return False
     # A library's callable, such as a Triton kernel or a custom op, is made by the import.
     is_model = any(base.__name__ == "Module" for base in type(value).__mro__)
-    return (
-        is_model or is_users(value) or not (callable(value) or defining_module(value) == "ctypes")
-    )
+    if is_model or is_users(value):
+        return True
+    return not (callable(value) or defining_module(value) == "ctypes")
 
 
 def specials(shell: Any) -> dict[str, Any]:
     """The objects that each process has its own of, by their role."""
-    return {
-        "namespace": shell.user_ns,
-        "main": shell.user_module,
-        "shell": shell,
+    own = ("__stdout__", "__stderr__", "modules", "path", "argv")
+    found = {"namespace": shell.user_ns, "main": shell.user_module, "shell": shell}
+    found |= {
         "stdin": sys.stdin,
         "stdout": sys.stdout,
         "stderr": sys.stderr,
         "input": builtins.input,
-        **{f"sys.{name}": getattr(sys, name) for name in ("__stdout__", "__stderr__", "modules")},
-        "sys.path": sys.path,
-        "sys.argv": sys.argv,
     }
+    return found | {f"sys.{name}": getattr(sys, name) for name in own}
 
 
 class Resolver:

@@ -37,7 +37,7 @@ _FUNCTION_HOLDERS: dict[type, tuple[str, ...]] = {
 _BOOKKEEPING = frozenset(
     """__abstractmethods__ __annotations__ __builtins__ __cached__ __dict__ __file__ __loader__
     __name__ __package__ __path__ __slotnames__ __spec__ __warningregistry__ __weakref__
-    _abc_impl""".split()  # noqa: SIM905
+    _abc_impl""".split()
 )
 _LIBRARY_BOOKKEEPING = _BOOKKEEPING | {"__doc__"}
 
@@ -55,10 +55,8 @@ def fingerprint(value: Any, depth: int = 0) -> Fingerprint:
         return "atom", cls.__name__, value if value == value else "nan"
     if issubclass(cls, type):
         # An edit may change the shape of the user's class. A library's is the same by its name.
-        shape = is_user_module(defining_module(value)) and [
-            value.__basicsize__,
-            *map(str, value.__bases__),
-        ]
+        is_users = is_user_module(defining_module(value))
+        shape = is_users and [value.__basicsize__, *map(str, value.__bases__)]
         return "code", defining_module(value), (value.__qualname__, shape)
     if cls is types.BuiltinFunctionType:
         return "code", "", value.__name__
@@ -201,16 +199,13 @@ class ModuleWatcher:
         else:
             self._suspects = dict.fromkeys(modules)
         self._suspects = {
-            name: None
-            for name in self._suspects
-            if name in modules
-            and not (
-                (held := self.snapshots.get(name))
-                and held.module is modules[name]
-                and held.is_current()
-            )
+            n: None for n in self._suspects if n in modules and not self._is_current(n)
         }
         return list(self._suspects)
+
+    def _is_current(self, name: str) -> bool:
+        held = self.snapshots.get(name)
+        return held is not None and held.module is self._modules[name] and held.is_current()
 
     def update(self, names: list[str]) -> None:
         for name in names:

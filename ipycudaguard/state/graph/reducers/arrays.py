@@ -40,13 +40,8 @@ class _Window:
 
     def __init__(self, base: object, address: int, shape: Any, strides: Any, code: str) -> None:
         self.base = base
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "shape": tuple(shape),
-            "strides": strides and tuple(strides),
-            "typestr": code,
-        }
+        form = {"shape": tuple(shape), "strides": strides and tuple(strides), "typestr": code}
+        self.__array_interface__ = {"version": 3, "data": (address, False), **form}
 
 
 def bytes_of(owner: Any) -> Array:
@@ -106,9 +101,8 @@ def _make_view(cls: Any, dtype: Any, shape: Any, strides: Any, owner: Any, offse
         items: Array = np.asarray(_Window(owner, start, shape, strides, dtype.str)).view(cls)
         return items
     direct = is_a(owner, np.ndarray) and owner.flags.forc and owner.flags.writeable
-    view: Array = np.ndarray.__new__(
-        cls, shape, dtype, owner if direct else bytes_of(owner), offset, strides
-    )
+    buffer = owner if direct else bytes_of(owner)
+    view: Array = np.ndarray.__new__(cls, shape, dtype, buffer, offset, strides)
     if cls is np.memmap:
         view.__array_finalize__(owner)
     return view

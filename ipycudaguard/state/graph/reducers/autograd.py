@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from ipycudaguard.compat import pytorch
+from ipycudaguard.report.messages import note
 
 
 class CutGraphError(RuntimeError):
@@ -22,11 +23,7 @@ def _function(name: str) -> Any:
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> NoReturn:
-            raise CutGraphError(
-                f"backward reached {getattr(ctx, 'path', 'a tensor')}, whose autograd graph could "
-                "not cross between the kernel and a guarded cell. Run the forward pass and "
-                "backward in one cell, or use `%%cudaguard --inline`."
-            )
+            raise CutGraphError(str(note("graph-cut", path=getattr(ctx, "path", "a tensor"))))
 
     # The tensor then prints as it did.
     pytorch.name_backward(Cut, name)

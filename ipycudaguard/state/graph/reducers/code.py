@@ -74,9 +74,8 @@ def _fill_function(function: Any, *content: Any) -> None:
 
 def _compiler_of(function: types.FunctionType) -> Any:
     """The context that made a `torch.compile` wrapper. Its compiled code is this process's own."""
-    if "_torchdynamo_orig_callable" in vars(function) and defining_module(function).endswith(
-        ".eval_frame"
-    ):
+    is_wrapper = "_torchdynamo_orig_callable" in vars(function)
+    if is_wrapper and defining_module(function).endswith(".eval_frame"):
         return inspect.getclosurevars(function).nonlocals.get("self")
     return None
 
@@ -187,11 +186,8 @@ def _class(cls: type, encoder: EncoderView) -> Description:
         slots += [name for name in ("__dict__", "__weakref__") if name in vars(cls)]
     virtual = cpython.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else ()
     names = Inline((cls.__name__, cls.__qualname__, vars(cls).get("__module__")))
-    return Description(
-        CLASS,
-        (names, type(cls), Inline(cls.__bases__), slots),
-        (*pairs(_members(cls)), Inline(virtual)),
-    )
+    args = names, type(cls), Inline(cls.__bases__), slots
+    return Description(CLASS, args, (*pairs(_members(cls)), Inline(virtual)))
 
 
 def _make_wrapper(cls: type, *args: Any) -> Any:

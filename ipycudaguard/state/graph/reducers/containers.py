@@ -45,10 +45,7 @@ def with_addresses(content: Sequence[Any], encoder: EncoderView) -> Sequence[Any
     if not encoder.settled:
         raise Later
     indexes, objects = encoder.table.indexes, encoder.table.objects
-    marked = (
-        Address(objects[indexes[key]]) if type(key) is int and key in indexes else key
-        for key in keys
-    )
+    marked = (Address(objects[indexes[k]]) if type(k) is int and k in indexes else k for k in keys)
     return Inline(marked), *content[1:]
 
 

@@ -32,11 +32,8 @@ _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 def own_slots(cls: type) -> dict[str, Any]:
     if "__slots__" not in vars(cls):
         return {}
-    return {
-        name: value
-        for name, value in vars(cls).items()
-        if type(value) is types.MemberDescriptorType and value.__objclass__ is cls
-    }
+    slots = ((name, v) for name, v in vars(cls).items() if type(v) is types.MemberDescriptorType)
+    return {name: slot for name, slot in slots if slot.__objclass__ is cls}
 
 
 def _written_in_python(cls: type) -> bool:
@@ -127,9 +124,8 @@ def _raw(base: type, where: Layout, value: object, encoder: EncoderView) -> Desc
     inner = inside.read(value)
     if inner and issubclass(base, (dict, set)):
         inner = with_addresses(inner, encoder)
-    return Description(
-        INSTANCE, (cls, base, *inside.fixed(value)), (*inner, cls, attributes, names, held)
-    )
+    content = *inner, cls, attributes, names, held
+    return Description(INSTANCE, (cls, base, *inside.fixed(value)), content)
 
 
 def _call(function: Any, args: list[Any]) -> Any:
@@ -261,15 +257,7 @@ def _error(error: BaseException, encoder: EncoderView) -> Description:
     cls = type(error)
     args = native_base(cls).__reduce__(error)[1]
     named = ("name", "path") if is_a(error, ImportError) else ()
-    return Description(
-        ERROR,
-        (cls, Inline(args)),
-        (
-            Inline(vars(BaseException)["args"].__get__(error)),
-            Inline(Inline((name, getattr(error, name))) for name in named),
-            error.__cause__,
-            error.__context__,
-            error.__suppress_context__,
-            *layout(cls).read(error),
-        ),
-    )
+    given = Inline(vars(BaseException)["args"].__get__(error))
+    state = Inline(Inline((name, getattr(error, name))) for name in named)
+    chain = error.__cause__, error.__context__, error.__suppress_context__
+    return Description(ERROR, (cls, Inline(args)), (given, state, *chain, *layout(cls).read(error)))

@@ -12,25 +12,13 @@ from ipycudaguard.introspection import is_a
 from ipycudaguard.state.graph.kinds import Description, Unmovable
 from ipycudaguard.state.graph.reducers.registry import EncoderView
 
-WIDGET = "ipywidgets.widgets.widget.Widget"
-
 _TIED_TO_PROCESS = frozenset(
-    {
-        WIDGET,
-        "IPython.core.magic.Magics",
-        "_asyncio.Future",
-        "asyncio.events.AbstractEventLoop",
-        "comm.base_comm.BaseComm",
-        "concurrent.futures._base.Executor",
-        "ctypes.CDLL",
-        "ipykernel.kernelbase.Kernel",
-        "multiprocessing.connection._ConnectionBase",
-        "multiprocessing.pool.Pool",
-        "multiprocessing.process.BaseProcess",
-        "socket.socket",
-        "torch.library.Library",
-        "torch.utils.data.dataloader._BaseDataLoaderIter",
-    }
+    """IPython.core.magic.Magics _asyncio.Future asyncio.events.AbstractEventLoop
+    comm.base_comm.BaseComm concurrent.futures._base.Executor ctypes.CDLL
+    ipykernel.kernelbase.Kernel ipywidgets.widgets.widget.Widget
+    multiprocessing.connection._ConnectionBase multiprocessing.pool.Pool
+    multiprocessing.process.BaseProcess socket.socket torch.library.Library
+    torch.utils.data.dataloader._BaseDataLoaderIter""".split()
 )
 
 

@@ -155,14 +155,9 @@ def _make_file(name: Any, mode: str, text: list[Any], buffered: bool, at: int | 
     path = os.devnull if at is None else name
     keep = ~(os.O_TRUNC | os.O_EXCL | os.O_CREAT)
     encoding, errors, line_buffered = text or (None, None, False)
-    file: Any = open(  # noqa: SIM115
-        path,
-        mode,
-        1 if line_buffered else -1 if buffered else 0,
-        encoding,
-        errors,
-        opener=lambda target, flags: os.open(target, flags & keep),
-    )
+    buffering = 1 if line_buffered else -1 if buffered else 0
+    opener = lambda target, flags: os.open(target, flags & keep)  # noqa: E731
+    file: Any = open(path, mode, buffering, encoding, errors, opener=opener)  # noqa: SIM115
     if at is None:
         getattr(getattr(file, "buffer", file), "raw", file).name = name
         file.close()
@@ -193,9 +188,8 @@ def _file(file: Any, encoder: EncoderView) -> Description:
         return Description(FILE, (raw.name, mode, text, file is not raw, None))
     # The kernel keeps its open files. One that the worker opened is opened again.
     with contextlib.suppress(OSError, TypeError):
-        same = not encoder.table.stays and os.path.samestat(
-            os.stat(raw.name), os.stat(raw.fileno())
-        )
+        stays = encoder.table.stays
+        same = not stays and os.path.samestat(os.stat(raw.name), os.stat(raw.fileno()))
         if same and not isinstance(raw.name, int):
             file.flush()
             return Description(FILE, (raw.name, mode, text, file is not raw, file.tell()))

@@ -103,6 +103,10 @@ def _geometry(tensor: torch.Tensor) -> Inline:
     return Inline(("strided", storage, *where, tensor.is_conj(), tensor.is_neg()))
 
 
+def _unchecked_on(values: torch.Tensor) -> dict[str, Any]:
+    return {"device": values.device, "check_invariants": False}
+
+
 def _build(family: str, *parts: Any) -> torch.Tensor:
     if family == "strided":
         storage, offset, shape, stride, dtype, conjugate, negative = parts
@@ -116,21 +120,12 @@ def _build(family: str, *parts: Any) -> torch.Tensor:
     with warnings.catch_warnings(action="ignore"):  # the user has seen these once
         if family == "coo":
             shape, indices, values, coalesced = parts
-            made = torch.sparse_coo_tensor(
-                indices, values, shape, device=values.device, check_invariants=False
-            )
+            made = torch.sparse_coo_tensor(indices, values, shape, **_unchecked_on(values))
             return pytorch.mark_coalesced(made, coalesced)
         if family == "compressed":
             shape, layout, compressed, plain, values = parts
-            return torch.sparse_compressed_tensor(
-                compressed,
-                plain,
-                values,
-                shape,
-                layout=layout,
-                device=values.device,
-                check_invariants=False,
-            )
+            options = _unchecked_on(values) | {"layout": layout}
+            return torch.sparse_compressed_tensor(compressed, plain, values, shape, **options)
         make, storage, dtype, *where = parts
         typed = torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
         quantized: torch.Tensor = make(typed, *where, False, {})
@@ -204,18 +199,9 @@ def _tensor(tensor: Any, encoder: EncoderView) -> Description:
                 encoder.table.credit(geometry[1], tensor)
         graph = tensor.grad_fn and type(tensor.grad_fn).__name__
         grad_dtype = tensor.dtype if graph else getattr(tensor, "grad_dtype", tensor.dtype)
-        return Description(
-            TENSOR,
-            (cls, geometry, inference, f"{geometry[0]} {tensor.is_meta}"),
-            (
-                cls,
-                geometry,
-                None if inference else pytorch.version(tensor),
-                tensor.requires_grad,
-                graph,
-                tensor.grad if not graph or tensor.retains_grad else None,
-                Inline([grad_dtype] if grad_dtype != tensor.dtype else []),
-                *pytorch.hooks(tensor),
-                *pairs(vars(tensor)),
-            ),
-        )
+        version = None if inference else pytorch.version(tensor)
+        grad = tensor.grad if not graph or tensor.retains_grad else None
+        own_dtype = Inline([grad_dtype] if grad_dtype != tensor.dtype else [])
+        autograd = version, tensor.requires_grad, graph, grad, own_dtype, *pytorch.hooks(tensor)
+        args = cls, geometry, inference, f"{geometry[0]} {tensor.is_meta}"
+        return Description(TENSOR, args, (cls, geometry, *autograd, *pairs(vars(tensor))))
