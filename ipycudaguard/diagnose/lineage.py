@@ -101,7 +101,7 @@ class Lineage:
         return node.extent if node and node.layout == layout_of(tensor) else None
 
     def steps(self, requirement: Requirement) -> list[Step]:
-        """From where the demand's bad value first appeared to the tensor that holds it."""
+        """From where the requirement's bad value first appeared to the tensor that holds it."""
         extent = values.extent(requirement.tensor)
         start = Input(requirement.argument, extent, self.maker(requirement.tensor))
         path = list(_walk(start, _excess_for(requirement, extent)))[::-1]
@@ -144,7 +144,7 @@ def _forget(node: Node) -> None:
 
 
 def _excess_for(requirement: Requirement, extent: Extent) -> Excess | None:
-    """How far a range goes wrong in the way that the demand's does. None stands for NaN or inf."""
+    """How far a range breaks the requirement, as the fault did. None stands for NaN or inf."""
     low, high = requirement.low, requirement.high
     if _not_finite(extent):
         return None

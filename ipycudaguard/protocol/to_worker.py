@@ -99,7 +99,7 @@ class Outcome:
     bindings: Bindings = field(default_factory=Bindings)
     early: dict[str, Any] = field(default_factory=dict)
     imports: list[str] = field(default_factory=list)
-    # Positions in the parcel's values.
+    # Positions in the payload's values.
     results: list[int] = field(default_factory=list)
     error: int | None = None
     traceback: list[str] = field(default_factory=list)

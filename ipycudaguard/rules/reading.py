@@ -1,4 +1,4 @@
-"""Reads what an op's demands are about, with at most one wait for the device."""
+"""Reads the tensors that an op's requirements are about, with at most one wait for the device."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence

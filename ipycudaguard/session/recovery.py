@@ -55,15 +55,15 @@ class _Survivors(ObjectTable):
 
 def _spread(records: dict[int, Record], reasons: dict[int, str]) -> dict[int, str]:
     """Whatever holds a lost object is lost too: half an object is worse than none."""
-    holders = defaultdict(list)
+    parents = defaultdict(list)
     for index, (_, args, content) in records.items():
         for child in (*references(args), *references(content)):
-            holders[child].append(index)
+            parents[child].append(index)
     # Device memory first, since that is the reason the user expects.
     for start in sorted(reasons, key=lambda index: code_of(reasons[index]) != "on-device"):
         pending = [start]
         while pending:
-            fresh = [holder for holder in holders[pending.pop()] if holder not in reasons]
+            fresh = [parent for parent in parents[pending.pop()] if parent not in reasons]
             reasons |= dict.fromkeys(fresh, reasons[start])
             pending += fresh
     return reasons

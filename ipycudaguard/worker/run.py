@@ -93,6 +93,7 @@ class JobRun:
             outcome.ending = "unloaded"
             self._give_up(error)
             return
+        log.debug("Loaded %d objects. Running in mode %r.", len(self.table.objects), self.job.mode)
         raised = self._execute()
         outcome.used_cuda = torch.cuda.is_initialized()
         if outcome.reusable and self.job.commits:

@@ -11,11 +11,11 @@ from browser.lab import PANEL, button
 from ipycudaguard.notebook.html import render_html
 from ipycudaguard.report import MIME_TYPE
 from ipycudaguard.report.markdown import render_markdown
-from ui import samples
+from views import samples
 
 SETUP = """
 from ipycudaguard.notebook.display import show_notice, show_report
-from ui import samples
+from views import samples
 actions = samples.Actions()
 """
 INDEX = "show_report(samples.index(), actions)"

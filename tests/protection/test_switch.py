@@ -154,3 +154,9 @@ def test_slow_checks_are_mentioned_once(gpu_book):
 def test_what_counts_as_slow(seconds, in_checks, said):
     text = slow_cell(seconds, in_checks, 1.0, inline=False)
     assert text is None if said is None else said in text and "1.0 s was waiting" in text
+
+
+def test_protection_that_starts_within_an_inline_cell_outlasts_it():
+    with driver.kernel("cuda") as book:
+        book.ok("%%cudaguard --inline\nimport torch\ntorch.ones(1, device=device)")
+        assert book.run(FAULT).report["offender"]["seen"] == [5, 5]

@@ -106,3 +106,10 @@ def test_a_line_that_only_looks_like_an_assert_is_not_swallowed(book):
     line = "a.cu:1: f: block: [0,0,0], thread: [0,0,0] Assertion `x < n` failed."
     outcome = book.ok(f"%%cudaguard\nprint({line!r})")
     assert "x < n" in outcome.stdout + outcome.stderr
+
+
+def test_a_tensor_in_display_data_does_as_in_a_plain_cell(running):
+    cell = "display({'application/json': {'ids': torch.arange(2)}}, raw=True)"
+    plain, guarded = running.both("cpu", ["import torch"], [cell], "print(1)")
+    assert (guarded[0].displays, guarded[0].error) == (plain[0].displays, plain[0].error)
+    assert guarded[0].displays or guarded[0].error

@@ -21,7 +21,7 @@ class Signature(NamedTuple):
 
 class Changes(NamedTuple):
     updated: list[int]
-    # Changed in a way that cannot be applied in place. Their holders get a new object.
+    # Changed in a way that cannot be applied in place. Their parents get a new object.
     replaced: list[int]
 
 
@@ -59,7 +59,7 @@ class ChangeDetector:
                     found.replaced.append(index)
                 elif now != before or (with_bytes and self._bytes_differ(index)):
                     updated.add(index)
-            if len(found.replaced) == replaced:  # else their holders have changed too
+            if len(found.replaced) == replaced:  # else their parents have changed too
                 found.updated.extend(index for index in candidates if index in updated)
                 return found
 

@@ -27,7 +27,7 @@ def out_of_resources(error: BaseException) -> bool:
 
 
 class Decoder:
-    """A parcel on its way into this process. Nothing that existed changes before `apply`."""
+    """A payload on its way into this process. Nothing that existed changes before `apply`."""
 
     def __init__(
         self, table: ObjectTable, payload: Payload, blob_file: BlobFile, ask: Ask | None = None
@@ -64,7 +64,7 @@ class Decoder:
         self._fill_again()
 
     def apply(self, around_hooks: Callable[[], Any] = contextlib.nullcontext) -> list[Any]:
-        """Update the objects that changed, in place, and return the parcel's values."""
+        """Update the objects that changed, in place, and return the payload's values."""
         for index in self.payload.updates:
             try:
                 if index in self.payload.records:
@@ -151,7 +151,7 @@ class Decoder:
             self._build(parent, needed)
 
     def _with_globals(self, step: Callable[[], None]) -> Iterator[tuple[int | str, int]]:
-        """A notebook's pickle hook or `__hash__` may read a variable that is in this parcel."""
+        """A notebook's pickle hook or `__hash__` may read a variable that is in this payload."""
         namespace = self.table.namespace
         while True:
             try:

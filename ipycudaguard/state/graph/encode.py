@@ -83,7 +83,7 @@ class Encoder:
 
     def can_move(self, value: object) -> bool:
         """Whether the object itself can be described, whatever it holds."""
-        if type(value) in ATOMS or len(self._asking) > 2:  # a chain of holders ends here
+        if type(value) in ATOMS or len(self._asking) > 2:  # a chain of parents ends here
             return True
         self._asking.append(value)
         try:

@@ -15,7 +15,7 @@ from ipycudaguard.introspection import ATOMS, is_a, look_up
 from ipycudaguard.state.containers import Inline, native
 from ipycudaguard.state.graph.memory import Memory
 
-# Recovery files hold these names, and each kind's argument and content layout.
+# Recovery files hold each kind's arguments and content. `session/stored_names.py` has the names.
 KINDS: dict[str, Kind] = {}
 
 # An encoded value is an atom, a list of encoded values, or a 1-tuple with a table index.

@@ -156,10 +156,10 @@ class ObjectTable:
                 return owner, offset, offset >= 0 and offset + size <= memory.size
         return None
 
-    def credit(self, value: object, holder: object) -> None:
-        """Name an object after this holder, rather than the one that reached it first."""
-        if id(value) in self.indexes and id(holder) in self.indexes:
-            self.parents[self.indexes[id(value)]] = self.indexes[id(holder)]
+    def credit(self, value: object, container: object) -> None:
+        """Name an object after this container, rather than the one that reached it first."""
+        if id(value) in self.indexes and id(container) in self.indexes:
+            self.parents[self.indexes[id(value)]] = self.indexes[id(container)]
 
     def root(self, index: int) -> str:
         """The label of the variable through which the object was first reached."""
@@ -170,14 +170,14 @@ class ObjectTable:
         text, chain = self._ancestry(index)
         above = None
         for parent, child in itertools.pairwise(chain[:13]):
-            holder = self.objects.get(parent)
-            if attributes(holder) is not self.objects.get(child):
+            container = self.objects.get(parent)
+            if attributes(container) is not self.objects.get(child):
                 if parent not in self._edges:
-                    self._edges[parent] = _edges(holder, attributes(above) is holder)
+                    self._edges[parent] = _edges(container, attributes(above) is container)
                 if (edge := self._edges[parent].get(id(self.objects.get(child)))) is None:
                     break
                 text += edge
-            above = holder
+            above = container
         return text
 
     def _ancestry(self, index: int) -> tuple[str, list[int]]:
@@ -189,12 +189,12 @@ class ObjectTable:
         return step if isinstance(step, str) else "", list(chain)[::-1]
 
 
-def _edges(holder: Any, as_attributes: bool) -> dict[int, str]:
-    if is_a(holder, dict):
-        items = dict.items(holder)
+def _edges(container: Any, as_attributes: bool) -> dict[int, str]:
+    if is_a(container, dict):
+        items = dict.items(container)
         if as_attributes:
             return {id(value): f".{key}" for key, value in items}
         return {id(value): f"[{key!r}]" for key, value in items if type(key) in (str, int)}
-    if type(holder) in (list, tuple, deque):
-        return {id(value): f"[{position}]" for position, value in enumerate(holder)}
-    return _edges(attributes(holder), True)
+    if type(container) in (list, tuple, deque):
+        return {id(value): f"[{position}]" for position, value in enumerate(container)}
+    return _edges(attributes(container), True)

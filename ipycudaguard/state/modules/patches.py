@@ -116,10 +116,10 @@ def targets(source: str) -> frozenset[Target]:
         match node:
             case ast.Attribute(ctx=ast.Store() | ast.Del()):
                 found.append((node, False))
-            case ast.Subscript(value=holder, ctx=ast.Store() | ast.Del()):
-                found.append((holder, True))
-            case ast.Call(func=ast.Attribute(value=holder, attr=method)) if method in _MUTATORS:
-                found.append((holder, True))
+            case ast.Subscript(value=container, ctx=ast.Store() | ast.Del()):
+                found.append((container, True))
+            case ast.Call(func=ast.Attribute(value=container, attr=method)) if method in _MUTATORS:
+                found.append((container, True))
             case ast.Call(func=ast.Name("setattr"), args=[owner, ast.Constant(str(name)), _]):
                 found.append((ast.Attribute(owner, name), False))
     return frozenset((names, inside) for node, inside in found if (names := _dotted(node)))

@@ -88,7 +88,7 @@ class Resolver:
 
     def _candidates(self, value: Any) -> Iterator[Path]:
         yield from _declared_names(value)
-        yield from self.watcher.holders(value)
+        yield from self.watcher.paths_to(value)
 
     def carry(self, container: object) -> None:
         """If this is a library's container, let its content travel."""

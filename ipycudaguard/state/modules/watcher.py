@@ -237,7 +237,7 @@ class ModuleWatcher:
                 self._counters.append(cpython.dict_version(members))
                 self._versions.append(self._counters[-1].value)
 
-    def holders(self, value: object) -> tuple[Path, ...]:
+    def paths_to(self, value: object) -> tuple[Path, ...]:
         """Where an import puts the object. What a function assigns later, it may not have here."""
         path = self.index.get(id(value))
         snapshot = path and self.snapshots.get(path[0])

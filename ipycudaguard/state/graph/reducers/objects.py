@@ -42,9 +42,9 @@ def _written_in_python(cls: type) -> bool:
     if not cls.__flags__ & _HEAP_TYPE or type(members.get("__new__")) is types.BuiltinFunctionType:
         return False
     assert cls.__base__
-    room = len(own_slots(cls)) + ("__weakref__" in members)
-    room += "__dict__" in members and not cls.__flags__ & _MANAGED_DICT
-    return cls.__basicsize__ - cls.__base__.__basicsize__ <= room * _POINTER
+    pointers = len(own_slots(cls)) + ("__weakref__" in members)
+    pointers += "__dict__" in members and not cls.__flags__ & _MANAGED_DICT
+    return cls.__basicsize__ - cls.__base__.__basicsize__ <= pointers * _POINTER
 
 
 def native_base(cls: type) -> Any:

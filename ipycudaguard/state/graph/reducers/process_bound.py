@@ -44,7 +44,7 @@ _LIVE = (threading.Thread, subprocess.Popen, threading.Condition, socket.socket)
 
 
 def drives_something(parts: Iterable[Any]) -> bool:
-    """Whether a thread, a process or a peer is waiting on the holder of these attributes."""
+    """Whether a thread, a process or a peer is waiting on the object that has these attributes."""
     for part in parts:
         if type(part) in (list, set, deque) and part:
             part = next(iter(part))

@@ -12,7 +12,7 @@ from ipycudaguard.notebook.html import render_html, render_notice
 from ipycudaguard.report import Example, Offender, Report, SourceLine, Window, wording
 from ipycudaguard.report.markdown import render_markdown
 from ipycudaguard.report.text import render_text
-from ui import samples
+from views import samples
 
 PIECES = [*"<>&\"'`*_[]()#-|\\$!~ \n\r\x1b\x00\ud800a1.", "```", "<b>", "</pre>", "&lt;", "\u202e"]
 awkward_text = st.lists(st.sampled_from(PIECES), min_size=1).map("".join)
