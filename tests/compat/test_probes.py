@@ -93,9 +93,9 @@ def test_guarded_cells_outlive_a_settings_getter_that_fails():
 
 def test_patches_and_crashes_are_handled_with_both_switches_off():
     with driver.kernel(IPYCUDAGUARD_DISABLE="dict-versions,native-frames") as book:
-        book.ok("import ctypes, json")
-        book.ok("%%cudaguard\njson.dumps(1)")
-        book.ok("json.dumps = lambda value: 'patched'")
-        assert book.ok("%%cudaguard\njson.dumps(1)").result == "'patched'"
+        book.ok("import colorsys, ctypes")
+        book.ok("%%cudaguard\ncolorsys.rgb_to_hsv(0, 0, 0)")
+        book.ok("colorsys.rgb_to_hsv = lambda *_: 'patched'")
+        assert book.ok("%%cudaguard\ncolorsys.rgb_to_hsv(0, 0, 0)").result == "'patched'"
         report = book.run("%%cudaguard\nctypes.string_at(0)").report
         assert (report["signal"], report["line"], report["native_stack"]) == ("SIGSEGV", 2, [])

@@ -9,7 +9,7 @@ import driver
 from ipycudaguard import extend, extensions
 
 PAGE = Path(__file__).parents[2] / "docs" / "extend.md"
-RULE, HINT, REDUCER = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+OP, RULE, HINT, CLASS, REDUCER = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 MAGICS = ["", "%%cudaguard --inline\n", "%%cudaguard\n"]
 BAD_LABEL = (
     "torch.nn.functional.nll_loss(torch.ones(2, 3, device=device), "
@@ -33,13 +33,16 @@ def test_a_rule_stops_a_launch_that_would_kill_the_context():
     with driver.kernel("cuda", simulated_only=True) as book:
         book.ok("import torch\nmy_kernel = torch.ops.simcuda.lookup")
         book.ok("rows, ids = torch.arange(6.0).view(3, 2).cuda(), torch.tensor([1, 3]).cuda()")
-        book.ok(RULE)
+        book.ok(OP + RULE)
         for magic in MAGICS:
             report = book.run(f"{magic}lookup(rows, ids)").report
             assert (report["op"], report["gpu"]) == ("mylib.lookup", "usable"), magic
             assert (report["offender"]["name"], report["offender"]["valid"]) == ("ids", [0, 2])
-            assert book.ok(f"{magic}lookup(rows, ids - 1).tolist()").result == "[[0.0, 1.0], [4.0, 5.0]]"
-        book.ok(RULE)  # People rerun cells, and that defines the op again.
+            assert (
+                book.ok(f"{magic}lookup(rows, ids - 1).tolist()").result
+                == "[[0.0, 1.0], [4.0, 5.0]]"
+            )
+        book.ok(OP + RULE)  # People rerun cells, and that defines the op again.
         for magic in MAGICS:
             assert book.run(f"{magic}lookup(rows, ids)").report["op"] == "mylib.lookup", magic
 
@@ -89,11 +92,12 @@ def test_a_hint_that_raises_hides_no_other(own_book, magic):
 
 
 def test_a_reducer_gives_the_worker_its_own_connection(book):
-    book.ok(REDUCER.partition("@extend")[0])
+    book.ok(CLASS)
     book.ok("corpus = Corpus('rows.db'); corpus.db.execute('create table t as select 7')")
-    own = "%%cudaguard\ntype(corpus.db) is sqlite3.Connection, corpus.db.execute('select * from t').fetchall()"
+    query = "corpus.db.execute('select * from t').fetchall()"
+    own = f"%%cudaguard\ntype(corpus.db) is sqlite3.Connection, {query}"
     assert book.ok(own).result == "(False, [(7,)])"
-    book.ok("@extend" + REDUCER.partition("@extend")[2])
+    book.ok(REDUCER)
     assert book.ok(own).result == "(True, [(7,)])"
     assert not book.ok("%%cudaguard\nother = Corpus('rows.db')").notes
     assert book.value("other.db.execute('select * from t').fetchall()") == [(7,)]
