@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 _HEADER = re.compile(r"\s*%%cudaguard(?:[ \t]+(?P<flags>[^\n]*))?\r?(?:\n|$)")
-_COMMAND = re.compile(r"\s*%cudaguard\b")
+_COMMAND = re.compile(r"^([ \t]*)%cudaguard\b.*", re.MULTILINE)
 
 
 class Source:
@@ -24,7 +24,16 @@ class Source:
     @property
     def is_command(self) -> bool:
         """Whether the cell speaks to the guard, and so must not be put under it."""
-        return any(map(_COMMAND.match, self.raw.splitlines()))
+        return bool(_COMMAND.search(self.raw))
+
+    @property
+    def has_code(self) -> bool:
+        """Whether the cell holds anything but `%cudaguard` commands."""
+        return bool(_COMMAND.sub("", self.body).strip())
+
+    def without_commands(self) -> "Source":
+        """The cell as a worker can run it, with every line in its place."""
+        return Source(_COMMAND.sub(r"\1pass", self.raw))
 
 
 class Entry:

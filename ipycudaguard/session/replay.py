@@ -147,8 +147,8 @@ def _history(
     entries = [
         entry
         for entry in session.history[:end]
-        if not (entry.rolled_back or entry.source.is_command or entry is session.entry)
-        and entry.source.body.strip()
+        if not (entry.rolled_back or entry is session.entry)
+        and entry.source.has_code
         and entry.error not in ("SyntaxError", "IndentationError", "UsageError")
     ]
     endless = frozenset(entry.number for entry in entries if entry.error == "KeyboardInterrupt")
@@ -157,7 +157,9 @@ def _history(
     entries = [entry for entry in entries if entry.number not in skip]
     if not entries:
         raise GuardRefused("No cell is left to replay.")
-    prepared = [cells.prepare(session.shell, entry.source, entry.number) for entry in entries]
+    prepared = [
+        cells.prepare(session.shell, e.source.without_commands(), e.number) for e in entries
+    ]
     for cell, entry in zip(prepared, entries, strict=True):
         cell.may_raise = entry.error is not None and entry is not session.death
     reached: list[Entry] = []

@@ -10,7 +10,7 @@ import torch
 from diagnose import forks
 from diagnose.cells import cpu_only, fault
 from ipycudaguard.diagnose import values
-from ipycudaguard.rules import requirement
+from ipycudaguard.rules import reading, requirement
 
 SETUP = """
 from collections import UserDict, namedtuple
@@ -147,7 +147,7 @@ def test_descriptions_agree_with_numpy_across_chunks(monkeypatch):
         array = tensor.numpy()
         used = array != wanted.exempt
         bad = used & ((array < 0) | (array > 9))
-        assert (requirement.first_broken([wanted]) is not None) == bad.any()
+        assert (reading.first_broken([wanted]) is not None) == bad.any()
         found = values.describe(wanted, None, "cpu")
         assert found.bad_count == bad.sum()
         assert found.seen == ([array[used].min(), array[used].max()] if used.any() else None)

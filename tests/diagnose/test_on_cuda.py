@@ -8,9 +8,9 @@ import gpu
 
 TESTS = Path(__file__).parents[1]
 FILES = (
-    "checks/test_cache.py",
-    "checks/test_rules.py",
-    "checks/test_wrapping.py",
+    "rules/test_cache.py",
+    "rules/test_rules.py",
+    "rules/test_wrapping.py",
     "diagnose/test_faults.py",
     "diagnose/test_guard.py",
     "diagnose/test_names.py",

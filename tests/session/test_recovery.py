@@ -167,3 +167,14 @@ def test_a_version_1_file_opens_whole(book, tmp_path):
 @pytest.mark.parametrize("typed", ["3 7-9", "3,7,8,9", "[3], [9-7]", " 3; 7 \u2013 9 "])
 def test_cell_numbers_as_people_type_them(typed):
     assert cell_numbers(typed) == {3, 7, 8, 9}
+
+
+def test_the_history_keeps_the_code_of_a_cell_that_also_holds_a_command():
+    with driver.kernel("cuda") as book:
+        book.ok("import torch\nif torch:\n    %cudaguard off\nrows = torch.ones(3, device=device)")
+        book.ok("%cudaguard")
+        failed = book.run("%cudaguard off\nrows[torch.tensor([3], device=device)].item()")
+        assert "context is dead" in text(failed)
+        replayed = book.run("%cudaguard replay --yes")
+        assert "[3]" not in replayed.stdout
+        assert (replayed.report["line"], replayed.report["offender"]["seen"]) == (2, [3, 3])

@@ -71,12 +71,9 @@ def test_todays_file_holds_no_name_that_may_move(fresh):
     fresh.ok("%cudaguard recover saved")
     payload, _, _ = archive.read(fresh.home / "saved")
     paths = [args[1:] for kind, args, _ in payload.records.values() if kind == "named"]
-    ours = {
-        ":".join(path).removeprefix("ipycudaguard.")
-        for path in paths
-        if path[0].startswith("ipycudaguard.") and not path[0].startswith("ipycudaguard.report")
-    }
-    assert ours == set(stored_names.LOCATIONS.values())
+    prefix, listed = "ipycudaguard.", set(stored_names.LOCATIONS.values())
+    ours = {":".join(path).removeprefix(prefix) for path in paths if path[0].startswith(prefix)}
+    assert {name for name in ours if name in listed or not name.startswith("report")} == listed
     fresh.restart()
     fresh.ok("%cudaguard restore saved")
     assert false_claims(fresh, ["data", "code", "library_code"]) == {}

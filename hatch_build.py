@@ -1,8 +1,9 @@
-"""Build the JupyterLab extension afresh into every wheel and source archive."""
+"""Adds what the build must make: the JupyterLab extension, and the auto-load module's copy."""
 
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,20 @@ go without the JupyterLab extension: the magic and its reports work, with no Rep
 """
 
 
-class LabExtension(BuildHookInterface):
+class BuiltFiles(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        if os.environ.get("IPYCUDAGUARD_NO_LABEXTENSION") == "1":
-            return
+        self._scratch = tempfile.TemporaryDirectory()
+        if self.target_name == "wheel":
+            # Hatch would move a file of the project, and the package needs this one too.
+            copy = shutil.copy(Path(self.root, "ipycudaguard", "autoload.py"), self._scratch.name)
+            build_data["force_include"][copy] = "_ipycudaguard_autoload.py"
+        if os.environ.get("IPYCUDAGUARD_NO_LABEXTENSION") != "1":
+            self._add_extension(build_data)
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._scratch.cleanup()
+
+    def _add_extension(self, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         # A source archive holds the built extension. In a checkout, one left there may be stale.
         if not ((root / "PKG-INFO").exists() and (root / PREBUILT).exists()):
