@@ -112,8 +112,9 @@ class Commands:
             skip = replay.cell_numbers(" ".join(asked.skip))
         except ValueError as error:
             return UsageError(f"--skip: {error}. Nothing ran.")
-        death = self.session.death
-        failure = self._last_failure(options) or (death and Failure(death.source, options, death))
+        failure = self._last_failure(options)
+        if failure is None and (death := self.session.death):
+            failure = Failure(death.source, options, death)
         if failure is None:
             return GuardRefused("No cell has failed in this kernel, so there is nothing to replay.")
         return replay.replay(self.session, failure, asked.mode or "plain", asked.yes, skip)
