@@ -27,18 +27,21 @@ class Override:
 
     def remove(self) -> bool:
         """Returns False, and stays, if a later override may still call this one."""
-        listing = torch._C._dispatch_dump(self._name)
-        covered = rf"^{self._key}(\[alias\])? \(inactive\): registered at {_LABEL}:"
-        if re.search(covered, listing, re.MULTILINE):
-            return False
+        # The listing is slow to make, and there is no need for it while our kernel is in front.
+        if f"at {_LABEL}:" not in repr(self._kernel_in_front()):
+            covered = rf"^{self._key}(\[alias\])? \(inactive\): registered at {_LABEL}:"
+            if re.search(covered, torch._C._dispatch_dump(self._name), re.MULTILINE):
+                return False
         self._library.reset()
         return True
 
-    def _install(self) -> None:
+    def _kernel_in_front(self) -> Any:
         # An alias key has no kernel of its own to ask for. It serves the CPU's key among others.
         served = "CPU" if self._key.startswith("Composite") else self._key
-        key = getattr(torch._C.DispatchKey, served)
-        self._original = torch.library.get_kernel(self._name, key)
+        return torch.library.get_kernel(self._name, getattr(torch._C.DispatchKey, served))
+
+    def _install(self) -> None:
+        self._original = self._kernel_in_front()
         # `torch.library.Library` also books the op in a global set, and its removal would strike
         # out the entry of whoever overrode the op before us.
         namespace = self._name.partition("::")[0]
