@@ -1,4 +1,4 @@
-"""Notes and hints as data: a code and its fields. Their wording is in `messages.toml`."""
+"""Notes and hints as data: a code and its fields. Their wording is in `catalogue/`."""
 
 import functools
 import tomllib
@@ -20,7 +20,12 @@ class Note(str):
 
 @functools.cache
 def catalogue() -> dict[str, dict[str, str]]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    """The sections of all the files, merged."""
+    sections: dict[str, dict[str, str]] = {}
+    for file in sorted(Path(__file__).with_name("catalogue").glob("*.toml")):
+        for name, texts in tomllib.loads(file.read_text("utf-8")).items():
+            sections.setdefault(name, {}).update(texts)
+    return sections
 
 
 def _worded(section: str, code: str, fields: dict[str, Any]) -> Note:
