@@ -1,13 +1,11 @@
 """One job in the worker: load the state, run the cell, and pack what it changed."""
 
 import contextlib
-import ctypes
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,35 +13,22 @@ import torch
 from ipycudaguard import extensions
 from ipycudaguard.compat import cpython, pytorch, torch_settings
 from ipycudaguard.compat.methods import wrapped_method
-from ipycudaguard.diagnose import errors
-from ipycudaguard.diagnose.checker import checking, find_report
 from ipycudaguard.diagnose.dataset import inquiry
-from ipycudaguard.diagnose.dataset.samples import Source
 from ipycudaguard.diagnose.exceptions import (
-    first_line,
     forget_last_error,
-    is_out_of_memory,
     shortage,
     summary,
 )
-from ipycudaguard.diagnose.memory.explain import explain
-from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.diagnose.threads import showing_thread_faults
 from ipycudaguard.log import log
 from ipycudaguard.process.link import KernelLink
 from ipycudaguard.protocol.to_kernel import (
     BytesMoved,
     CellFinished,
-    CellStarted,
     FetchVariable,
-    ThreadFault,
-    Wrote,
 )
-from ipycudaguard.protocol.to_worker import ERROR_LABEL, Cell, Descriptors, Inquiry, Job, Outcome
+from ipycudaguard.protocol.to_worker import ERROR_LABEL, Descriptors, Job, Outcome
 from ipycudaguard.proxy.client import ProxyClient
 from ipycudaguard.proxy.tables import WorkerTable
-from ipycudaguard.report import Report
-from ipycudaguard.report.memory import size
 from ipycudaguard.report.messages import note
 from ipycudaguard.state import settings
 from ipycudaguard.state.containers import Inline
@@ -54,8 +39,9 @@ from ipycudaguard.state.graph.payload import no_collection
 from ipycudaguard.state.modules.holders import spelled
 from ipycudaguard.state.modules.patcher import ModulePatcher
 from ipycudaguard.state.modules.resolver import Resolver, specials
-from ipycudaguard.worker import history, residents, side_effects, tracebacks
+from ipycudaguard.worker import residents, tracebacks
 from ipycudaguard.worker.deferred import DeferredBytes
+from ipycudaguard.worker.execution import Execution
 from ipycudaguard.worker.packer import Packer
 from ipycudaguard.worker.release import release
 from ipycudaguard.worker.shell import WorkerShell
@@ -105,7 +91,8 @@ class JobRun:
             self._give_up(error)
             return
         log.debug("Loaded %d objects. Running in mode %r.", len(self.table.objects), self.job.mode)
-        raised = self._execute()
+        raised = Execution(self.job, self.shell, self.patcher, self.table, outcome).run()
+        outcome.imports = [name for name in list(sys.modules) if name not in self._modules]
         outcome.used_cuda = torch.cuda.is_initialized()
         if outcome.reusable and self.job.commits:
             self.link.call(CellFinished())
@@ -192,113 +179,8 @@ class JobRun:
             self.proxies.bind({n: values[at] for n, at in arrived if n not in self.namespace})
         return name in self.namespace
 
-    def _report_write(self, place: str) -> None:
-        if self.link.reachable:
-            self.link.call(Wrote(place))
-
     def _digest(self, values: dict[str, Any]) -> dict[str, int]:
         return {name: self.detector.digest(value) for name, value in values.items()}
-
-    def _execute(self) -> BaseException | None:
-        error, refused = None, _failed_allocations()
-        for position, cell in enumerate(self.job.cells):
-            self.link.call(CellStarted(position))
-            error = self._execute_cell(cell)
-            self.outcome.interrupted = isinstance(error, KeyboardInterrupt)
-            if self.outcome.report or self.outcome.interrupted:
-                break
-        self.outcome.imports = [name for name in list(sys.modules) if name not in self._modules]
-        if error and not self.outcome.report:
-            self.outcome.ending = "error"
-            self.outcome.traceback = self.shell.format_traceback(error)
-            self.outcome.notes += [] if self.outcome.memory_report else _worker_only(error)
-        if (
-            not error
-            and not self.outcome.report
-            and self.job.overhead
-            and _failed_allocations() > refused
-        ):
-            self.outcome.notes.append(note("caught-out-of-memory", size=size(self.job.overhead)))
-        return error
-
-    def _execute_cell(self, cell: Cell) -> BaseException | None:
-        job, outcome, scope = self.job, self.outcome, Scope(self.namespace, cell.filename)
-        trace = None
-        with contextlib.ExitStack() as stack:
-            if job.from_nothing:
-                stack.enter_context(history.as_it_ran(cell, job, self.shell, self.table, outcome))
-            if job.mode == "cpu":
-                from ipycudaguard.compat.cpu_mapping import on_cpu
-
-                stack.enter_context(on_cpu())
-            if job.checks:
-                # Launches block here, so a wait that is saved would save nothing.
-                checks = checking(scope, remembers=False)
-                # An error on the CPU has killed no context, so the history is not searched for one.
-                checks.requested = not job.from_nothing or job.mode == "cpu"
-                stack.enter_context(checks)
-                stack.enter_context(showing_thread_faults(lambda r: self.link.call(ThreadFault(r))))
-            if job.mode == "trace":
-                from ipycudaguard.diagnose.trace import tracing
-
-                trace = stack.enter_context(tracing(scope, job.stop_before, self._op_log(stack)))
-            if job.commits:
-                stack.enter_context(cpython.after_imports(self.libraries.after_import))
-            stack.enter_context(side_effects.reported_to(self._report_write))
-            error = self.shell.execute(cell)
-            sys.settrace(None)  # a debugger's "next" must not walk into our code
-        sticky = errors.context_error()
-        ctypes.CDLL(None).fflush(None)
-        swallowed, callers = self.shell.swallowed or (None, ())
-        self.shell.swallowed = None
-        report = (error and find_report(error)) or (swallowed and find_report(swallowed))
-        failed = error or swallowed
-        if report and failed and report.line is None:  # A proxy's call was stopped in the kernel.
-            errors.add_callers(report, failed, scope)
-        if sticky:
-            outcome.reusable = False
-            report = errors.explain_device_error(error or sticky, scope)
-        elif report and not cell.is_suspect:
-            return None
-        elif not report and failed and is_out_of_memory(failed) and not job.from_nothing:
-            report = self._explain_memory(failed, scope)
-        elif not report and isinstance(failed, Exception) and job.mode != "run":
-            expected = history.was_expected(cell, failed, outcome, self.namespace)
-            above = () if error else callers
-            report = None if expected else errors.explain_error(failed, scope, above)
-        if report:
-            outcome.ending, outcome.report = "fault", report
-            outcome.inquiry = self._inquiry(report)
-            if trace:
-                trace.annotate(report)
-                outcome.failed_launch = trace.failed_launch if sticky else None
-        if not sticky:
-            outcome.epilogue = self.shell.finish()
-        return None if report else error
-
-    def _op_log(self, stack: contextlib.ExitStack) -> Callable[[int], object]:
-        assert self.job.running_op
-        stack.callback(os.close, fd := os.open(self.job.running_op, os.O_WRONLY))
-        return lambda ordinal: os.pwrite(fd, b"%20d" % ordinal, 0)
-
-    def _explain_memory(self, error: BaseException, scope: Scope) -> Report | None:
-        """The report, if the cell must be rolled back because a plain one might have fitted."""
-        report = explain(error, scope, self.job.kernels_bytes)
-        assert report.memory
-        lacking = (report.memory.requested or 0) - report.memory.free
-        if self.job.overhead and lacking <= self.job.overhead:
-            report.notes.append(note("guard-may-be-why", size=size(self.job.overhead)))
-        elif self.job.mode == "run":
-            self.outcome.memory_report = report
-            return None
-        return report
-
-    def _inquiry(self, report: Report) -> Inquiry | None:
-        for asked in (asked for asked in inquiry.latest if asked.report is report):
-            source, indexes = asked.source or Source(None, None), self.table.indexes
-            places = (indexes.get(id(part), -1) for part in (source.dataset, source.collate))
-            return Inquiry(asked.symptom, source.name, *places)
-        return None
 
     def _pack(self, error: BaseException | None) -> None:
         packer = Packer(self.detector, self.patcher, self.outcome)
@@ -335,18 +217,3 @@ class _ProgressReporter:
         if time.monotonic() - self._reported > 0.25:
             self._link.call(BytesMoved(self._moved))
             self._moved, self._reported = 0, time.monotonic()
-
-
-def _failed_allocations() -> int:
-    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return sum(torch.cuda.memory_stats_as_nested_dict(card).get("num_ooms", 0) for card in cards)
-
-
-def _worker_only(error: BaseException) -> list[str]:
-    """A note for an error that a plain cell may not have had."""
-    if isinstance(error, torch.OutOfMemoryError):
-        return [note("copies-share-gpu")]
-    if shortage(error) == "exclusive":
-        return [note("maybe-exclusive")]
-    unknown_op = isinstance(error, AttributeError) and "_OpNamespace" in first_line(error)
-    return [note("operator-missing")] if unknown_op else []

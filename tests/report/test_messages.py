@@ -1,4 +1,4 @@
-"""The code and `messages.toml` agree: most notes are rare, and a typo would show only then."""
+"""The code and the catalogue agree: most notes are rare, and a typo would show only then."""
 
 import ast
 import string

@@ -1,0 +1,177 @@
+"""Runs a job's cells in the worker under checks, and explains how they ended."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ipycudaguard.compat import cpython
+from ipycudaguard.diagnose import errors
+from ipycudaguard.diagnose.checker import checking, find_report
+from ipycudaguard.diagnose.dataset import inquiry
+from ipycudaguard.diagnose.dataset.samples import Source
+from ipycudaguard.diagnose.exceptions import (
+    first_line,
+    is_out_of_memory,
+    shortage,
+)
+from ipycudaguard.diagnose.memory.explain import explain
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.diagnose.threads import showing_thread_faults
+from ipycudaguard.protocol.to_kernel import (
+    CellStarted,
+    ThreadFault,
+    Wrote,
+)
+from ipycudaguard.protocol.to_worker import Cell, Inquiry, Job, Outcome
+from ipycudaguard.report import Report
+from ipycudaguard.report.memory import size
+from ipycudaguard.report.messages import note
+from ipycudaguard.state.graph.table import ObjectTable
+from ipycudaguard.state.modules.patcher import ModulePatcher
+from ipycudaguard.worker import history, side_effects
+from ipycudaguard.worker.shell import WorkerShell
+
+
+class Execution:
+    def __init__(
+        self,
+        job: Job,
+        shell: WorkerShell,
+        patcher: ModulePatcher,
+        table: ObjectTable,
+        outcome: Outcome,
+    ) -> None:
+        self.job, self.shell, self.table, self.outcome = job, shell, table, outcome
+        self.link, self.namespace, self.libraries = shell.link, shell.user_ns, patcher.libraries
+
+    def run(self) -> BaseException | None:
+        error, refused = None, _failed_allocations() if self.job.overhead else 0
+        for position, cell in enumerate(self.job.cells):
+            self.link.call(CellStarted(position))
+            error = self._run_cell(cell)
+            self.outcome.interrupted = isinstance(error, KeyboardInterrupt)
+            if self.outcome.report or self.outcome.interrupted:
+                break
+        if error and not self.outcome.report:
+            self.outcome.ending = "error"
+            self.outcome.traceback = self.shell.format_traceback(error)
+            self.outcome.notes += [] if self.outcome.memory_report else _worker_only(error)
+        if (
+            not error
+            and not self.outcome.report
+            and self.job.overhead
+            and _failed_allocations() > refused
+        ):
+            self.outcome.notes.append(note("caught-out-of-memory", size=size(self.job.overhead)))
+        return error
+
+    def _run_cell(self, cell: Cell) -> BaseException | None:
+        job, outcome, scope = self.job, self.outcome, Scope(self.namespace, cell.filename)
+        trace = None
+        with contextlib.ExitStack() as stack:
+            if job.from_nothing:
+                stack.enter_context(history.as_it_ran(cell, job, self.shell, self.table, outcome))
+            if job.mode == "cpu":
+                from ipycudaguard.compat.cpu_mapping import on_cpu
+
+                stack.enter_context(on_cpu())
+            if job.checks:
+                # Launches block here, so a wait that is saved would save nothing.
+                checks = checking(scope, remembers=False)
+                # An error on the CPU has killed no context, so the history is not searched for one.
+                checks.requested = not job.from_nothing or job.mode == "cpu"
+                stack.enter_context(checks)
+                stack.enter_context(showing_thread_faults(lambda r: self.link.call(ThreadFault(r))))
+            if job.mode == "trace":
+                from ipycudaguard.diagnose.trace import tracing
+
+                trace = stack.enter_context(tracing(scope, job.stop_before, self._op_log(stack)))
+            if job.commits:
+                stack.enter_context(cpython.after_imports(self.libraries.after_import))
+            stack.enter_context(side_effects.reported_to(self._report_write))
+            error = self.shell.execute(cell)
+            sys.settrace(None)  # a debugger's "next" must not walk into our code
+        sticky = errors.context_error()
+        ctypes.CDLL(None).fflush(None)
+        swallowed, callers = self.shell.swallowed or (None, ())
+        self.shell.swallowed = None
+        report = (error and find_report(error)) or (swallowed and find_report(swallowed))
+        failed = error or swallowed
+        if report and failed and report.line is None:  # A proxy's call was stopped in the kernel.
+            errors.add_callers(report, failed, scope)
+        if sticky:
+            outcome.reusable = False
+            report = errors.explain_device_error(error or sticky, scope)
+        elif report and not cell.is_suspect:
+            return None
+        elif failed and not report:
+            report = self._explain(cell, failed, scope, () if error else callers)
+        if report:
+            outcome.ending, outcome.report = "fault", report
+            outcome.inquiry = self._inquiry(report)
+            if trace:
+                trace.annotate(report)
+                outcome.failed_launch = trace.failed_launch if sticky else None
+        if not sticky:
+            outcome.epilogue = self.shell.finish()
+        return None if report else error
+
+    def _explain(
+        self, cell: Cell, error: BaseException, scope: Scope, callers: Any
+    ) -> Report | None:
+        """The report of an error that no check raised, if that error calls for one."""
+        if is_out_of_memory(error) and not self.job.from_nothing:
+            return self._explain_memory(error, scope)
+        if not isinstance(error, Exception) or self.job.mode == "run":
+            return None
+        if history.was_expected(cell, error, self.outcome, self.namespace):
+            return None
+        return errors.explain_error(error, scope, callers)
+
+    def _op_log(self, stack: contextlib.ExitStack) -> Callable[[int], object]:
+        assert self.job.running_op
+        stack.callback(os.close, fd := os.open(self.job.running_op, os.O_WRONLY))
+        return lambda ordinal: os.pwrite(fd, b"%20d" % ordinal, 0)
+
+    def _explain_memory(self, error: BaseException, scope: Scope) -> Report | None:
+        """The report, if the cell must be rolled back because a plain one might have fitted."""
+        report = explain(error, scope, self.job.kernels_bytes)
+        assert report.memory
+        lacking = (report.memory.requested or 0) - report.memory.free
+        if self.job.overhead and lacking <= self.job.overhead:
+            report.notes.append(note("guard-may-be-why", size=size(self.job.overhead)))
+        elif self.job.mode == "run":
+            self.outcome.memory_report = report
+            return None
+        return report
+
+    def _inquiry(self, report: Report) -> Inquiry | None:
+        for asked in (asked for asked in inquiry.latest if asked.report is report):
+            source, indexes = asked.source or Source(None, None), self.table.indexes
+            places = (indexes.get(id(part), -1) for part in (source.dataset, source.collate))
+            return Inquiry(asked.symptom, source.name, *places)
+        return None
+
+    def _report_write(self, place: str) -> None:
+        if self.link.reachable:
+            self.link.call(Wrote(place))
+
+
+def _failed_allocations() -> int:
+    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return sum(torch.cuda.memory_stats_as_nested_dict(card).get("num_ooms", 0) for card in cards)
+
+
+def _worker_only(error: BaseException) -> list[str]:
+    """A note for an error that a plain cell may not have had."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return [note("copies-share-gpu")]
+    if shortage(error) == "exclusive":
+        return [note("maybe-exclusive")]
+    unknown_op = isinstance(error, AttributeError) and "_OpNamespace" in first_line(error)
+    return [note("operator-missing")] if unknown_op else []
