@@ -7,7 +7,7 @@ import re
 import tempfile
 import textwrap
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -108,9 +108,11 @@ class Kernel:
         deadline = time.monotonic() + CELL_SECONDS
         while until is None or until not in outcome.stdout:
             assert time.monotonic() < deadline, f"the cell hangs: {outcome}"
-            if answers and self.client.stdin_channel.msg_ready():
-                outcome.messages.append(("input_request", self.client.get_stdin_msg()["content"]))
-                self.client.input(answers.pop(0))
+            if answers:
+                with suppress(queue.Empty):
+                    asked = self.client.get_stdin_msg(timeout=0)
+                    outcome.messages.append(("input_request", asked["content"]))
+                    self.client.input(answers.pop(0))
             try:
                 message = self.client.get_iopub_msg(timeout=0.1)
             except queue.Empty:

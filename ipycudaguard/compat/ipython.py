@@ -1,5 +1,6 @@
 """Private parts of IPython."""
 
+import linecache
 import sys
 from typing import Any
 
@@ -8,12 +9,24 @@ from ipycudaguard.compat import probe
 
 def cell_numbers(shell: Any) -> dict[str, int]:
     """The execution count of each cell, by the name of the file that it was compiled as."""
+    if not hasattr(shell.compile, "format_code_name"):  # IPython 7's tracebacks name no cells.
+        return {}
     try:
         numbers: dict[str, int] = shell.compile._filename_map
     except probe.CHANGED_API as error:
-        probe.give_up("numbering cells and lines as the editor does", error)
+        probe.give_up("naming cells in a worker's tracebacks", error)
         return {}
     return numbers
+
+
+def source_in_memory(filename: str) -> str | None:
+    """The source of a cell, or of other code that has no file to read it from."""
+    entry: Any = linecache.cache.get(filename, ())
+    # Such an entry has no modification time, except in IPython 7, which keeps its own list.
+    entry = getattr(linecache, "_ipython_cache", {}).get(filename) or (
+        entry if len(entry) == 4 and entry[1] is None else None
+    )
+    return "".join(entry[2]) if entry else None
 
 
 def show_traceback(shell: Any, error: BaseException, lines: list[str]) -> None:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ipycudaguard.compat import ipython
+from ipycudaguard.cell_files import cell_number
 from ipycudaguard.diagnose import frames, syntax
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.introspection import running_shell
@@ -63,7 +63,7 @@ def show_as_typed(report: Report, file: str, typed: list[str], body_offset: int 
 
 
 def _retype(frame: Frame, file: str, typed: list[str], body_offset: int | None, shell: Any) -> None:
-    top_level = frame.function == "<module>" and frame.file not in ipython.cell_numbers(shell)
+    top_level = frame.function == "<module>" and cell_number(frame.file) is None
     if body_offset is not None and top_level and frame.file.startswith(_MAGIC_BODIES):
         frame.file, frame.line = file, frame.line + body_offset
     place = FrameCopy(frame.file, frame.line, frame.function, frame.user, typed=typed)
@@ -85,7 +85,7 @@ def magic_call(place: FrameCopy) -> MagicCall | None:
 
 
 def _in_cell(place: FrameCopy, shell: Any) -> FrameCopy | None:
-    number = ipython.cell_numbers(shell).get(place.file)
+    number = cell_number(place.file)
     if number is None:
         return None
     history, code = shell.history_manager.input_hist_raw, place.code()

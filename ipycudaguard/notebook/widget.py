@@ -61,7 +61,10 @@ def _findings(report: Report) -> list[widgets.Widget]:
         bodies = {title: _html(body) for title, body in panes.items()}
         if report.offender and report.offender.examples:
             bodies[html.VALUES] = _box("cg-pane", bodies[html.VALUES], *_stepper(report.offender))
-        parts.append(widgets.Tab(list(bodies.values()), titles=list(bodies)).add_class("cg-tabs"))
+        tabs = widgets.Tab(list(bodies.values()))
+        for index, title in enumerate(bodies):  # ipywidgets 7 takes no `titles`.
+            tabs.set_title(index, title)
+        parts.append(tabs.add_class("cg-tabs"))
     return parts
 
 

@@ -2,11 +2,12 @@
 
 import ast
 import inspect
+import io
+import tokenize
 import types
 from typing import Any
 
-from IPython.core.displayhook import DisplayHook
-
+from ipycudaguard import cell_files
 from ipycudaguard.compat import ipython
 from ipycudaguard.diagnose import editor
 from ipycudaguard.protocol.to_worker import Cell, ShellIdentity, ShellOptions
@@ -20,11 +21,17 @@ def prepare(shell: Any, source: Source, number: int) -> Cell:
     """Raises SyntaxError as a plain cell would."""
     header = "\n" * (source.offset - 1) + f"{HEADER}\n" if source.offset else ""
     text = header + as_python(shell, source.body)
-    filename = shell.compile.cache(text, number, raw_code=f"{text}\n# guarded")
+    filename = cell_files.for_guarded_cell(shell, text, number)
     awaits = bool(_compile(shell, text, filename).co_flags & inspect.CO_COROUTINE)
-    quiet = DisplayHook.semicolon_at_end_of_expression(text)
-    interactivity = "none" if quiet else shell.ast_node_interactivity
+    interactivity = "none" if _ends_in_semicolon(text) else shell.ast_node_interactivity
     return Cell(text, filename, number, interactivity, awaits, source.raw)
+
+
+def _ends_in_semicolon(text: str) -> bool:
+    """That hides a cell's result. IPython 7 has no function that says so of any text."""
+    blank = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT)
+    tokens = tokenize.generate_tokens(io.StringIO(text).readline)
+    return [token.string for token in tokens if token.type not in blank][-1:] == [";"]
 
 
 def as_python(shell: Any, typed: str) -> str:

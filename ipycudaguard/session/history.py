@@ -101,7 +101,7 @@ class Entry:
         if trail and trail[-1][0].f_globals is not namespace:
             self.raised_at = trail[-1][0].f_code.co_filename, trail[-1][1]
         own = [(frame.f_code, line) for frame, line in trail if frame.f_globals is namespace]
-        files = [code.co_filename for code, _ in own if code.co_name == "<module>"]
+        files = [code.co_filename for code, _ in own if code.co_qualname == "<module>"]
         # Under a cell magic the last of these is the code's. Elsewhere it may be a `%time` line.
         for file in files[-1:] if self.source.has_magic else files[:1]:
             line = [line for code, line in own if code.co_filename == file][-1]

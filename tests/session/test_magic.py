@@ -58,7 +58,8 @@ def test_a_bad_command_is_a_usage_error(book):
 
 def test_a_syntax_error_has_the_editors_line(book):
     failed = book.run("%%cudaguard\nx = 1\ny = (")
-    assert failed.error.startswith("SyntaxError")
+    # From Python 3.13 on, IPython 7 shows the name of a subclass of SyntaxError.
+    assert failed.error.partition(":")[0] == book.run("y = (").error.partition(":")[0]
     assert "line 3" in failed.traceback
     assert "ipycudaguard" not in failed.traceback
 

@@ -15,7 +15,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from ipycudaguard.compat import cpython
+from ipycudaguard.compat import cpython, ipython
 from ipycudaguard.diagnose import decorator
 from ipycudaguard.introspection import defining_module, module_dict
 from ipycudaguard.state.containers import NATIVES, Inline
@@ -59,9 +59,7 @@ CODE = Kind("code", _make_code, loose=2)
 
 @reduces(types.CodeType)
 def _code(code: types.CodeType, encoder: EncoderView) -> Description:
-    entry: Any = linecache.cache.get(code.co_filename, ())
-    source = "".join(entry[2]) if len(entry) == 4 and entry[1] is None else None
-    return Description(CODE, (marshal.dumps(code), source))
+    return Description(CODE, (marshal.dumps(code), ipython.source_in_memory(code.co_filename)))
 
 
 def _make_function(code: types.CodeType, scope: dict[str, Any], cells: list[Any]) -> Any:
