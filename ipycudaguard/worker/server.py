@@ -90,7 +90,9 @@ class Server:
         streams.install()
         _shell.configure(job.shell)
         log.setLevel(job.log_level)
-        Widget.__new__ = lambda cls, *args, **kwargs: self._make_widget((cls, *args), kwargs)
+        _shell.call_in_kernel = self._call_in_kernel
+        # A widget needs the kernel's comms, and must outlive this process, so it is made there.
+        Widget.__new__ = lambda cls, *args, **kwargs: self._call_in_kernel(cls, *args, **kwargs)
         self.link.begin()
         self.last = run = JobRun(job, _shell, _patcher, self.files)
         run.perform()
@@ -105,8 +107,8 @@ class Server:
         run.outcome.unavailable = probe.unavailable
         return run.outcome
 
-    def _make_widget(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A widget needs the kernel's comms, and must outlive this process, so it is made there."""
+    def _call_in_kernel(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the first argument with the others."""
         with self.link.turn():
             assert self.last
             return self.last.proxies.forward(None, "call", "", args, kwargs)
