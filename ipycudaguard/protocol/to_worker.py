@@ -185,6 +185,8 @@ class Job(Request[Outcome]):
     # A file in which a trace notes the op that is running, for the kernel to read after a crash.
     running_op: str | None = None
     stop_before: int | None = None
+    # The folder in which the cell's child processes leave their reports.
+    inbox: str | None = None
     # Whether the cells start from an empty namespace, as the kernel's history did.
     from_nothing: bool = False
 

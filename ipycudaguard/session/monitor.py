@@ -80,6 +80,7 @@ class Monitor:
         self.position = 0
         self.began: float | None = None
         self.ended: float | None = None
+        self.asserts_reported = False
         self._shows_output = False
         self._stream = "stdout"
         # Each file as it was when the cell opened it, and each address that it connected to.
@@ -153,6 +154,9 @@ class Monitor:
             raise RemoteError(error) from None
 
     def _thread_fault(self, request: ThreadFault) -> None:
+        if request.report.kind in ("device", "crash"):  # A child process cannot read its own log.
+            self.log.annotate(request.report)
+            self.asserts_reported = True
         if self._shows_output:
             self._on_thread_fault(request.report)
 

@@ -129,6 +129,9 @@ class WorkerRun:
         options, level = cells.shell_options(self.shell), log.getEffectiveLevel()
         job = Job(plan.cells, plan.mode, plan.options.checks, options, level)
         job.stop_before, job.from_nothing = plan.stop_before, plan.from_nothing
+        if plan.options.checks and not plan.from_nothing:
+            folder = tempfile.TemporaryDirectory(prefix="ipycudaguard-", ignore_cleanup_errors=True)
+            job.inbox = cleanup.enter_context(folder)
         if plan.mode == "trace":
             file = tempfile.NamedTemporaryFile()  # noqa: SIM115 (`cleanup` closes it.)
             self._running_op = cleanup.enter_context(file)

@@ -133,7 +133,7 @@ class Session:
             if self.entry:
                 self.entry.roll_back()
             return self.fail(outcome.report, failure)
-        printed = monitor.log.asserts
+        printed = [] if monitor.asserts_reported else monitor.log.asserts
         self.say(note("assert-printed", count=a.count, condition=a.condition) for a in printed)
         if outcome.payload is None:
             self.say(run.notes)
