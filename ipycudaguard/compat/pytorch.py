@@ -43,6 +43,12 @@ def is_wrapped(tensor: Tensor) -> bool:
     return any(map(keys.has, wrappers))
 
 
+def own_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a `DTensor`, and any other tensor itself. It starts no collective."""
+    shard = getattr(tensor, "_local_tensor", None) if type(tensor).__name__ == "DTensor" else None
+    return tensor if shard is None else shard
+
+
 @private("checking launches", False)
 def has_kernel(op: str, key: str) -> bool:
     return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op, key)

@@ -24,7 +24,13 @@ _FATAL = {
     "SIGILL": "Native code ran an instruction that this processor lacks or forbids",
 }
 _BANNER = "Fatal Python error: "
-_BANNERS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
+_BANNERS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Floating": "SIGFPE",
+    "Illegal instruction": "SIGILL",
+}
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "([^\0\n]*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u(?!00|d[89a-f])[0-9a-f]{4}|U000[1-9a-f][0-9a-f]{4})")
@@ -39,12 +45,27 @@ _HEAP_ERRORS = {
 
 def record_crashes(fd: int) -> None:
     """Write the stacks to `fd` on a fatal signal, and on SIGUSR1, which the process survives."""
+    record_fatal_signals(fd)
+    if hasattr(signal, "SIGUSR1"):
+        faulthandler.register(signal.SIGUSR1, fd, all_threads=True)
+
+
+def record_fatal_signals(fd: int) -> None:
     faulthandler.disable()
     # faulthandler passes the signal on to the handler that it finds, so that one goes in first.
     record_native_frames(fd, (getattr(signal, name) for name in _FATAL))
     faulthandler.enable(fd, all_threads=True)
-    if hasattr(signal, "SIGUSR1"):
-        faulthandler.register(signal.SIGUSR1, fd, all_threads=True)
+
+
+def is_crash(returncode: int) -> bool:
+    """Whether the process has died of its own fault, and was not told to end."""
+    return returncode < 0 and _signal_name(-returncode) in _FATAL
+
+
+def signal_in(dump: str) -> int | None:
+    """The signal that a dump tells of."""
+    names = (name for words, name in _BANNERS.items() if _BANNER + words in dump)
+    return next((signal.Signals[name] for name in names), None)
 
 
 def explain_death(
@@ -52,7 +73,7 @@ def explain_death(
 ) -> Report:
     name = _signal_name(-returncode) if returncode < 0 else None
     if name == "SIGALRM":  # the crash handler's own watchdog may have cut it short
-        name = next((real for words, real in _BANNERS.items() if _BANNER + words in dump), name)
+        name = _signal_name(signal_in(dump) or -returncode)
     report = Report("crash", f"The process exited with status {returncode}", signal=name)
     log.annotate(report)
     said = _last_words(report)

@@ -107,7 +107,7 @@ class DeviceLog:
         return "\n".join(list(dict.fromkeys(said))[-3:]) or None
 
     def annotate(self, report: Report) -> None:
-        report.asserts = self.asserts
+        report.asserts = self.asserts or report.asserts
         lines = list(self._tail)
         if self._lines > len(lines):
             lines.insert(0, f"[{self._lines - len(lines)} earlier lines left out]")
@@ -129,7 +129,7 @@ def _explain_assert(report: Report) -> None:
     elif first:
         kernel = "A kernel" if first.function in ("", "unknown") else f"`{first.function[:80]}`"
         report.headline = f"{kernel} failed its assert `{first.condition[:200]}` on the GPU"
-    if report.hints or report.replay or report.trace:
+    if report.hints or report.replay or report.trace or report.state == "elsewhere":
         return
     if first and asserts.is_compiled(first.condition):
         report.hints.append(hint("compiled", REPLAY_CPU))

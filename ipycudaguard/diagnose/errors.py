@@ -99,11 +99,12 @@ def operands_of_line(file: str, line: int, variables: dict[str, Any]) -> list[Op
 
 def add_callers(report: Report, error: BaseException, scope: Scope) -> None:
     """Put the cell's frames above those of a report that another process has written."""
-    beneath, inner_loops, report.loop = report.stack, report.loop, {}
+    beneath, inner_loops, module, report.loop = report.stack, report.loop, report.module, {}
     stack = frames.places(frames.of_traceback(error.__traceback__), scope)
     with pytorch.no_torch_function():
         add_context(report, editor.renumbered(stack), scope)
     report.loop |= inner_loops
+    report.module = report.module or module
     report.stack += [frame for frame in beneath if frame not in report.stack]
 
 

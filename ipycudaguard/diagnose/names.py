@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from ipycudaguard.compat import pytorch
 from ipycudaguard.diagnose.frames import FrameCopy, cell_frame
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.syntax import items, mentioned
@@ -110,7 +111,10 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
         fields = getattr(type(value), "_fields", None)
         for place, child in enumerate(kind.__getitem__(value, slice(_MOST_ITEMS))):
             yield (f".{fields[place]}" if type(fields) is tuple else f"[{place}]"), child
-    elif not is_a(value, Tensor):
+    elif is_a(value, Tensor):
+        if (shard := pytorch.own_shard(value)) is not value:
+            yield ".to_local()", shard
+    else:
         own = attributes(value)
         tables = ("_modules", "_parameters", "_buffers") if is_a(value, Module) else ()
         for table in tables:

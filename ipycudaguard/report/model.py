@@ -19,7 +19,7 @@ HolderKind = Literal[
     "parameters", "gradients", "optimizer state", "saved activations", "tensors",
     "failed frames", "unfinished", "traceback", "history", "ipycudaguard",
 ]  # fmt: skip
-State = Literal["rolled_back", "kept", "passed"]
+State = Literal["rolled_back", "kept", "passed", "elsewhere"]
 Verdict = Literal["reproduced", "a different failure", "not reproduced", "failed"]
 # Strict JSON has no NaN or infinity, so those are the strings "nan", "inf" and "-inf".
 Number = int | float | str
@@ -224,6 +224,7 @@ class Report:
     replayed: Report | None = None
     dataset: Dataset | None = None
     memory: Memory | None = None
+    rank: int | None = None
 
     @property
     def revision(self) -> tuple[object, ...]:

@@ -2,10 +2,11 @@
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ipycudaguard.introspection import running_shell
+from ipycudaguard.cell_files import cell_number
 from ipycudaguard.report import (
     Dataset,
     Example,
@@ -78,13 +79,17 @@ def verdict(report: Report) -> str | None:
 
 
 def context(report: Report) -> str:
-    """Where and when: the line, the loop variables, the op."""
+    """Where and when: the rank, the line, the loop variables, the op."""
     loop = ", ".join(f"`{name} = {value}`" for name, value in report.loop.items())
     line = f"Line {report.line}" if report.line is not None else ""
+    inner = [frame for frame in report.stack if frame.user and frame.line == report.line][-1:]
+    if inner and report.state == "elsewhere":
+        line = f"`{os.path.basename(frame_file(inner[0]))}`, line {report.line}"
     op = f"`{report.op}`" if report.op else ""
     unnamed = report.module and f"`{report.module}`" not in report.headline
     checked = report.kind in ("index", "value", "count") and not report.asserts
     parts = [
+        "" if report.rank is None else f"Rank {report.rank}",
         ", ".join(filter(None, [line, loop and f"with {loop}"])),
         f"in `{report.module}`" if unnamed else "",
         " ".join(filter(None, [op, report.device and f"on {report.device}"])),
@@ -119,6 +124,8 @@ def step_facts(step: Step) -> str:
 
 def outcome(report: Report) -> str:
     """What became of the variables and of the GPU."""
+    if report.state == "elsewhere":
+        return "This happened in another process, and did not stop the cell."
     rolled_back = report.state == "rolled_back"
     if report.replay and report.replay.mode == "history":
         variables = "The replay changed none of your variables"
@@ -252,12 +259,15 @@ def place_in_window(example: Example, window: Window) -> tuple[int, int]:
     return row, column
 
 
+def frame_file(frame: Frame) -> str:
+    if (number := cell_number(frame.file)) is not None:
+        return f"Cell In[{number}]"
+    return re.sub(r".*[/\\](?:site|dist)-packages[/\\]", "", frame.file)
+
+
 def frame_place(frame: Frame) -> str:
-    shell = running_shell()
-    cell = shell.compile.format_code_name(frame.file) if shell else None
-    file = " ".join(cell) if cell else re.sub(r".*[/\\](?:site|dist)-packages[/\\]", "", frame.file)
     function = "" if frame.function == "<module>" else f", in {frame.function}"
-    return f"{file}, line {frame.line}{function}"
+    return f"{frame_file(frame)}, line {frame.line}{function}"
 
 
 def frame_runs(stack: Sequence[Frame]) -> Iterator[tuple[bool, list[Frame]]]:

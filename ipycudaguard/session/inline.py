@@ -4,6 +4,8 @@ import contextlib
 import sys
 from typing import Any
 
+from ipycudaguard.children.environment import checking_children
+from ipycudaguard.children.kernel import cell_inbox
 from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose.checker import checking, find_report
 from ipycudaguard.diagnose.exceptions import is_out_of_memory, shown_as
@@ -41,6 +43,7 @@ async def run(session: Session, source: Source, options: Options, result: Any) -
         if options.checks:
             stack.enter_context(checking(Scope(shell.user_ns, cell.filename)))
             stack.enter_context(showing_thread_faults(lambda report: session.fail(report, None)))
+            stack.enter_context(checking_children(cell_inbox.open()))
         else:
             stack.enter_context(unprotected())
         stack.enter_context(wrapped_method(shell, "showtraceback", showtraceback))

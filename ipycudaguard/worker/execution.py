@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ipycudaguard.children.cell import sort_out
+from ipycudaguard.children.environment import checking_children
 from ipycudaguard.compat import cpython
 from ipycudaguard.diagnose import errors
 from ipycudaguard.diagnose.checker import checking, find_report
@@ -87,6 +89,8 @@ class Execution:
                 checks.requested = not job.from_nothing or job.mode == "cpu"
                 stack.enter_context(checks)
                 stack.enter_context(showing_thread_faults(lambda r: self.link.call(ThreadFault(r))))
+            if job.inbox:
+                stack.enter_context(checking_children(job.inbox))
             if job.mode == "trace":
                 from ipycudaguard.diagnose.trace import tracing
 
@@ -104,6 +108,7 @@ class Execution:
         failed = error or swallowed
         if report and failed and report.line is None:  # A proxy's call was stopped in the kernel.
             errors.add_callers(report, failed, scope)
+        report = report or self._from_children(failed, scope)
         if sticky:
             outcome.reusable = False
             report = errors.explain_device_error(error or sticky, scope)
@@ -120,6 +125,15 @@ class Execution:
         if not sticky:
             outcome.epilogue = self.shell.finish()
         return None if report else error
+
+    def _from_children(self, error: BaseException | None, scope: Scope) -> Report | None:
+        """Show the reports of the cell's child processes, except the one that explains `error`."""
+        if not self.job.inbox:
+            return None
+        cause, others = sort_out(self.job.inbox, error, scope)
+        for report in others:
+            self.link.call(ThreadFault(report))
+        return cause
 
     def _explain(
         self, cell: Cell, error: BaseException, scope: Scope, callers: Any

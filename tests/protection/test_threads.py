@@ -134,4 +134,5 @@ def test_a_forked_rank_writes_its_fault_to_stderr():
         assert lost.stdout == "[0, 1]\n"
         for fact in ("rank 1", "Index 7 is out of range", "line 9: for step", "With step = 0"):
             assert fact in lost.stderr
+        assert (lost.report["rank"], lost.report["state"], caught.report) == (1, "elsewhere", None)
         assert not book.value("torch.cuda.is_initialized()")

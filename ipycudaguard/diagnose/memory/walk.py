@@ -138,6 +138,7 @@ class Walk:
         root.pending += attributes(tensor).values()  # A wrapper's tensors are its attributes.
 
     def _take_tensor(self, root: Root, tensor: Any, kind: HolderKind) -> bool:
+        tensor = pytorch.own_shard(tensor)
         if not tensor.is_cuda or pytorch.is_wrapped(tensor):
             return False
         parts = pytorch.sparse_parts(tensor) if tensor.is_sparse else [tensor]

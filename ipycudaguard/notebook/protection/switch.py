@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ipycudaguard.autoload import ImportWatcher
+from ipycudaguard.children.kernel import cell_inbox
 from ipycudaguard.compat.cuda_start import at_first_use
 from ipycudaguard.session.history import Entry, RunningCell
 
@@ -56,12 +57,19 @@ class Protection:
         # Another import hook may have loaded torch before ours was asked.
         if self._wanted and not (self._active or self._problem):
             self.set(True)
+        if self._wanted:
+            cell_inbox.listen_to_forks()
         if self._active:
             self._active.before_cell()
 
     def after_cell(self, entry: Entry) -> None:
         remarks = self._active.after_cell(entry) if self._active else {}
         self._cell = None
+        with cell_inbox.closing() as folder:
+            if folder:
+                from ipycudaguard.notebook.protection.forks import show_reports
+
+                show_reports(folder, self._shell, entry.error is not None, self._fail_cell)
         if self._problem:
             remarks["start"] = f"Cells are not protected: the checks failed ({self._problem})."
         for topic, text in remarks.items():

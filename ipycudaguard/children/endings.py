@@ -1,0 +1,101 @@
+"""Explains how a child process has ended, and sends the report to its parent's inbox."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+
+from ipycudaguard.children import identity, inbox, launcher
+from ipycudaguard.diagnose.exceptions import is_about_device, is_out_of_memory, text
+from ipycudaguard.diagnose.frames import FrameCopy
+from ipycudaguard.diagnose.scope import Scope
+from ipycudaguard.diagnose.threads import report_of
+from ipycudaguard.log import log
+from ipycudaguard.report import GuardError, Report
+from ipycudaguard.report.messages import note
+
+# The time that PyTorch's launchers give the other ranks to end.
+GRACE_SECONDS = 30.0
+
+# The id of the error that was explained last, by pid. Several hooks hear of one ending.
+_explained: dict[int, int] = {}
+_drafts: list["weakref.finalize[[str], BaseException]"] = []
+os.register_at_fork(after_in_child=lambda: [draft.detach() for draft in _drafts])
+
+
+def main_scope() -> Scope:
+    return Scope(vars(sys.modules["__main__"]), None)
+
+
+def launch_stopped(error: GuardError, stack: list[FrameCopy]) -> None:
+    """Send a rank's report ahead, as a draft that stands for as long as its error lives.
+
+    As the error rises the rank may leave its group. Its peers then fail, and the launcher kills it.
+    """
+    from ipycudaguard.diagnose.script import may_be_lost
+
+    if identity.rank() is not None and identity.Process.inbox and may_be_lost(error, stack):
+        error.report.rank = identity.rank()
+        if path := inbox.post(error.report, draft=True):
+            _drafts[:] = [draft for draft in _drafts if draft.alive]
+            _drafts.append(weakref.finalize(error, inbox.withdraw, path))
+
+
+def process_ended(error: BaseException | None) -> bool:
+    """Returns whether `error` has a report. It is None if nothing was raised."""
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code else None
+    if os.getpid() in _explained and (error is None or id(error) == _explained[os.getpid()]):
+        return True
+    began = time.time()
+    try:
+        report = _explain(error)
+    except Exception as failure:  # The user must still see the error itself.
+        log.warning("The report of a process's ending failed.", exc_info=failure)
+        report = None
+    if report:
+        _explained[os.getpid()] = id(error)
+        send(report, began)
+        launcher.write_error_file(report, began)
+    for draft in _drafts:
+        draft()
+    if report and report.rank is not None:
+        with contextlib.suppress(RuntimeError):  # Python starts no thread in its last steps.
+            threading.Thread(target=_end_if_stuck, args=[report.rank], daemon=True).start()
+    return bool(report)
+
+
+def send(report: Report, when: float | None = None) -> None:
+    if report.rank is None:
+        report.rank = identity.rank()
+    if not inbox.post(report, when=when):
+        print(inbox.as_text(inbox.adapted(report)), file=sys.stderr, flush=True)
+
+
+def _explain(error: BaseException | None) -> Report | None:
+    if report := report_of(error):
+        return report
+    if not sys.modules["torch"].cuda.is_initialized():
+        return None
+    from ipycudaguard.diagnose import errors
+
+    # Asking waits for the device, which never answers if a collective has lost its peer.
+    if error and not is_about_device(text(error)):
+        return None
+    if sticky := errors.context_error():
+        return errors.explain_device_error(error or sticky, main_scope())
+    if error and is_out_of_memory(error):
+        from ipycudaguard.diagnose.memory.explain import explain
+
+        return explain(error, main_scope())
+    return None
+
+
+def _end_if_stuck(rank: int) -> None:
+    """The launcher ends the others once this rank has gone, which a thread of its can prevent."""
+    threading.main_thread().join()  # A debugger, or a handler of SystemExit, may go on working.
+    time.sleep(GRACE_SECONDS)
+    os.write(2, f"cudaguard: {note('rank-stuck', rank=rank, seconds=GRACE_SECONDS)}\n".encode())
+    os._exit(1)

@@ -1,0 +1,80 @@
+"""Turns the checks on in a new Python process, once it has imported torch."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+import threading
+from typing import Any, NoReturn
+
+import torch
+
+from ipycudaguard.children import endings
+from ipycudaguard.children.identity import Process
+from ipycudaguard.diagnose.crash import record_fatal_signals
+from ipycudaguard.diagnose.threads import report_of
+from ipycudaguard.rules.launch import Fault
+from ipycudaguard.rules.wrapping import Checks, wrapped
+
+
+def install() -> contextlib.ExitStack:
+    """Close the result at exit, since our kernels must leave PyTorch before Python has gone."""
+    stack = contextlib.ExitStack()
+    # Where launches block, a wait that is saved would save nothing.
+    remembers = os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
+    stack.enter_context(wrapped(Checks(_error_at, remembers=remembers)))
+    stack.callback(_at_exit, os.getpid())
+    if Process.crash_file is not None:
+        record_fatal_signals(Process.crash_file)
+    _hook_errors()
+    _hook_exit()
+    return stack
+
+
+def _error_at(fault: Fault) -> BaseException:
+    from ipycudaguard.diagnose.checker import current_stack, stop  # This is slow to import.
+
+    if torch.AcceleratorError in fault.raises:
+        # The script has not asked for an IndexError, which would quietly end a loop over a dataset.
+        fault = dataclasses.replace(fault, raises=(torch.AcceleratorError,))
+    scope = endings.main_scope()
+    return stop(fault, current_stack(scope), scope, os.getpid())
+
+
+def _hook_errors() -> None:
+    in_main, in_thread = sys.excepthook, threading.excepthook
+
+    def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
+        reported = endings.process_ended(error)
+        # The report replaces Python's traceback. The user's own hook still hears of the error.
+        if not (reported and in_main is sys.__excepthook__ and error.__cause__ is None):
+            in_main(kind, error, traceback)
+
+    def thread_hook(ending: threading.ExceptHookArgs) -> None:
+        if report := report_of(ending.exc_value):
+            endings.send(report)
+        if not report or in_thread is not threading.__excepthook__:
+            in_thread(ending)
+
+    sys.excepthook, threading.excepthook = excepthook, thread_hook
+
+
+def _hook_exit() -> None:
+    """Hydra, like many a script, catches the error and calls `sys.exit(1)` in the handler."""
+    usual = sys.exit
+
+    @functools.wraps(usual)
+    def exit(status: Any = None, /) -> NoReturn:
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and (error := sys.exception()) and status:
+            endings.process_ended(error)
+        usual(status)
+
+    sys.exit = exit
+
+
+def _at_exit(pid: int) -> None:
+    # A hook that has replaced ours may not call it, but Python keeps the error all the same.
+    if os.getpid() == pid:
+        endings.process_ended(getattr(sys, "last_value", None))
