@@ -5,10 +5,9 @@ import os
 import tempfile
 import types
 
-from ipycudaguard.proxy.tables import KernelTable
+from ipycudaguard.proxy.tables import KernelTable, WorkerTable
 from ipycudaguard.state.graph.changes import ChangeDetector
 from ipycudaguard.state.graph.memory import BlobFile
-from ipycudaguard.state.graph.table import ObjectTable
 from ipycudaguard.state.graph.transfer import pack, unpack
 from ipycudaguard.state.modules.resolver import Resolver, specials
 from ipycudaguard.state.modules.watcher import ModuleWatcher
@@ -33,15 +32,16 @@ class Worker:
     """Copies of `values`, which `kernel` has sent."""
 
     def __init__(self, values, kernel=None):
-        self.kernel, self.table = kernel or KernelTable(resolver()), ObjectTable(resolver())
+        self.kernel, self.table = kernel or KernelTable(resolver()), WorkerTable(resolver())
         self.detector, file = ChangeDetector(self.table), blob_file()
         self.kernel.variables.update(values)
         copies, built = unpack(self.table, pack(self.kernel, values.items(), file), file)
         self.detector.mark(built)
+        self.table.plain.mark()
         self.copies = types.SimpleNamespace(**dict(zip(values, copies, strict=True)))
 
     def changes(self):
-        return self.detector.changes(list(self.detector.signatures), with_bytes=True)
+        return self.detector.changes(self.detector.everything(), with_bytes=True)
 
     def pack(self, file, **new):
         return pack(self.table, new.items(), file, self.changes().updated)

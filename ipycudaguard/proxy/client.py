@@ -35,6 +35,8 @@ class ProxyClient:
                 return unpack(self.table, payload, self.outbound, self._next_chunk)
         finally:
             payload.records.clear()
+            payload.batches.clear()
+            self.table.plain.mark()
 
     def receive(self, payload: Payload) -> list[Any]:
         values, touched = self.unpack(payload)
@@ -89,6 +91,7 @@ class ProxyClient:
         return payload
 
     def _sync(self, synced: Synced) -> None:
+        self.detector.watch(synced.indexes)
         self._synced.update(synced.indexes)
         self._synced_names.update(synced.names)
 

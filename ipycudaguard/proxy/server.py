@@ -136,7 +136,7 @@ class ProxyServer:
         return ProxyReply(updates, [name for name, _ in variables], answer, random, synced)
 
     def _send(self, target: int | None, roots: Roots) -> tuple[Payload, Synced]:
-        table = self.table
+        table, batched = self.table, len(self.table.plain.objects)
         changed = self.detector.changes(self._synced, with_bytes=True).updated
         payload = pack(table, roots, self.outbound, changed)
         self.detector.mark(changed)
@@ -145,7 +145,9 @@ class ProxyServer:
         new = [index for index in payload.records if index not in changed]
         if target is not None:
             table.parents |= {index: target for index in new if not table.parents[index]}
+            table.plain.credit(batched, target)
         copies = [table.objects[index] for index in new if id(table.objects[index]) in table.copied]
+        copies += table.plain.objects[batched:]
         return payload, self._explore(target, copies)
 
     def _receive(self, payload: Payload) -> list[Any]:
@@ -194,7 +196,7 @@ class ProxyServer:
         while queue and len(seen) < _MOST_EXPLORED:
             value, bulk = queue.popleft()
             bulk = bulk or (type(value) not in (list, dict, tuple) and is_bulk(value))
-            if id(value) in table.copied and (at := table.indexes.get(id(value))) is not None:
+            if (at := table.find(value)) is not None and id(value) in table.copied:
                 if bulk or len(synced) >= _MOST_SYNCED:
                     unsynced.setdefault(at, _version(value))
                 elif at not in self._synced:
@@ -206,7 +208,7 @@ class ProxyServer:
         self._synced.update(dict.fromkeys(synced))
         self._names |= names
         self.detector.mark(synced)
-        for at in filter(self.detector.drifted, synced):
+        for at in self.detector.drifted(synced):
             self.detector.invalidate(at)
         return Synced(synced, sorted(names))
 

@@ -33,7 +33,7 @@ def is_bulk(value: object) -> bool:
 class KernelTable(ObjectTable):
     """The notebook's own objects. The worker gets a proxy for each that cannot move."""
 
-    stays = True
+    stays = sends_batches = True
 
     def stand_in(self, value: object, unmovable: Unmovable) -> Description:
         cls = type(value)
@@ -50,7 +50,7 @@ class KernelTable(ObjectTable):
 class WorkerTable(ObjectTable):
     """The worker's copies. One that fails to build becomes a proxy for its original."""
 
-    frees_records = True
+    frees_records = sends_batches = True
 
     def substitute(self, index: int) -> object:
         self.note_at(index, "not-copied", reason=self.failures[index])
@@ -82,7 +82,9 @@ class CallTable(ObjectTable):
     def _has_identity(self, value: object, can_move: Callable[[object], bool]) -> bool:
         if id(value) in self.copied:
             return False
-        known = id(value) in self.cell.indexes
+        # In the worker a container is copied in any case, so there is no need to look for it.
+        sought = self.stays or not (is_a(value, _CONTAINERS) or is_bulk(value))
+        known = (sought and self.cell.find(value) is not None) or id(value) in self.cell.indexes
         is_original = known and (self.stays or id(value) not in self.cell.copied)
         if is_original or id(value) == self.pinned:
             return True

@@ -45,7 +45,7 @@ class Inputs:
         self._deleted: set[str] = set()
         # The modules in which the variables and their code name something.
         self._modules: set[str] = set()
-        # The records and the encoded values of the variables, without patches and settings.
+        # The records, encoded values and batches of the variables, without patches and settings.
         self._state: tuple[dict[int, Record], list[Any]] = {}, []
         self._begin()
 
@@ -56,7 +56,7 @@ class Inputs:
             self._reach(mentions(code), but=overwritten(cell.source))
             self.encoder.drain(self._observe)
         values = [self.payload.values[at] for at in self.bindings.variables.values()]
-        self._state = dict(self.encoder.records), values
+        self._state = dict(self.encoder.records), values + self.encoder.batches
 
     def gather_libraries(
         self, libraries: LibraryState, ask: Callable[[dict[str, int]], Baseline]
@@ -116,7 +116,7 @@ class Inputs:
 
     def _begin(self) -> None:
         self.encoder, self.bindings = Encoder(self.table), Bindings()
-        self.payload = Payload(records=self.encoder.records)
+        self.payload = Payload(records=self.encoder.records, batches=self.encoder.batches)
 
     def _reach(self, found: Mentions, but: frozenset[str] | set[str] = frozenset()) -> None:
         in_strings = {word for word in found.words if found.reads_text or self._is_cheap(word)}

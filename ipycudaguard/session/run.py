@@ -184,7 +184,7 @@ class WorkerRun:
             inputs.write(file, streamed=not plan.options.lend)
         self._remember(inputs.payload)
         self.costs.variables = list(table.variables)
-        self.costs.objects = len(inputs.payload.records)
+        self.costs.objects = len(inputs.payload.records) + len(table.plain.objects)
         log.debug("Sending %s, in %d objects.", self.costs.variables, self.costs.objects)
         return table.resolver.differing, reached
 

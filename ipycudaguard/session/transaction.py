@@ -27,6 +27,7 @@ from ipycudaguard.state.graph.decode import Decoder
 from ipycudaguard.state.graph.lost import Lost, LostError
 from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.payload import Payload, no_collection
+from ipycudaguard.state.graph.plain import FIRST_INDEX
 from ipycudaguard.state.modules import patches
 from ipycudaguard.state.modules.holders import holder_at, spelled
 from ipycudaguard.state.modules.patcher import import_quietly
@@ -97,7 +98,9 @@ class Transaction:
         assert self._results
         table, outcome, payload = self.table, self.outcome, self.payload
         early = settings.capture(settings.EARLY)
+        batched = len(table.plain.objects)
         new = [index for index in payload.records if index not in table.objects]
+        new = sorted(set(new).difference(payload.updates))
         decoder = Decoder(table, payload, self._results)
         escape = functools.partial(interrupts.raising, after=1)  # an import or a hook may hang
         with no_collection():
@@ -110,8 +113,10 @@ class Transaction:
                 log.debug("The commit failed before it changed anything.", exc_info=error)
                 settings.apply(settings.EARLY, early)
                 table.forget(filter(table.objects.__contains__, new))
+                table.forget(index for index in table.objects if index >= FIRST_INDEX + batched)
+                table.plain.truncate(batched)
                 raise GuardRefused(note("commit-failed", reason=summary(error))) from None
-            for index in filter(self.detector.drifted, payload.updates):
+            for index in self.detector.drifted(payload.updates):
                 table.note_at(index, "thread-race")
             values = decoder.apply(around_hooks=escape)
             returned = table.sizes(payload.blobs.keys() & table.owners.keys())
@@ -149,6 +154,7 @@ class Transaction:
         return list(dict.fromkeys(names))
 
     def changed_variables(self) -> list[str]:
+        self.table.require(self.payload.updates)
         bindings, mutated = self.outcome.bindings, map(self.table.root, self.payload.updates)
         return sorted(filter(str.isidentifier, {*bindings.variables, *bindings.deleted, *mutated}))
 

@@ -45,7 +45,7 @@ class Packer:
         entries, stuck = crossing(libraries.changes(), Digester(table), slots)
         libraries.will_undo(entries)
         outcome.losses += [note("library-state-stays", name=name) for name in stuck]
-        self._updated, outcome.replaced = self.detector.changes(list(self.detector.signatures))
+        self._updated, outcome.replaced = self.detector.changes(self.detector.everything())
         gone = {id(table.objects[index]) for index in outcome.replaced}
         for name, value in list(namespace.items()):
             rebound = table.variables.get(name, MISSING) is not value or id(value) in gone

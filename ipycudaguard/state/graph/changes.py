@@ -8,6 +8,7 @@ import xxhash
 from ipycudaguard.state.graph import memory
 from ipycudaguard.state.graph.encode import Digester, canonical
 from ipycudaguard.state.graph.kinds import Record, is_flat
+from ipycudaguard.state.graph.plain import FIRST_INDEX
 from ipycudaguard.state.graph.table import ObjectTable
 
 
@@ -17,6 +18,9 @@ class Signature(NamedTuple):
     content: int
     # Whether it holds objects that are not in the table.
     reaches_outside: bool
+
+
+_CHANGED = Signature(0, -1, False)
 
 
 class Changes(NamedTuple):
@@ -30,14 +34,44 @@ class ChangeDetector:
         self.table = table
         self.signatures: dict[int, Signature] = {}
         self._as_sent: dict[int, Record] = {}
+        # The containers in batches that `drifted` has been asked about, if it is to answer at all.
+        self._asked: set[int] | None = None
 
     def mark(self, indexes: Iterable[int]) -> None:
         """Take these objects' present state as the one that the other side has."""
-        probe = Digester(self.table)
+        probe, indexes = Digester(self.table), list(indexes)
+        self.table.require(indexes)
         for index in indexes:
             copied = id(self.table.objects[index]) in self.table.copied
             if copied and (signature := self._sign(probe, index, None)):
                 self.signatures[index] = signature
+
+    def everything(self) -> list[int]:
+        """The indexes to ask `changes` about, to find all that has changed."""
+        plain = self.table.plain
+        self._single_out([FIRST_INDEX + number for number in plain.changed(plain.spans)], True)
+        return list(self.signatures)
+
+    def watch(self, indexes: Iterable[int]) -> None:
+        """Prepare to find the changes of these objects, some of which may have come in batches."""
+        self.table.require(indexes := list(indexes))
+        unmarked = [i for i in indexes if i >= FIRST_INDEX and i not in self.signatures]
+        changed = self._changed_in_batches(unmarked)
+        self._single_out(changed, True)
+        self._single_out(unmarked, False)
+
+    def _changed_in_batches(self, indexes: list[int]) -> list[int]:
+        plain = self.table.plain
+        spans = list({plain.span(index - FIRST_INDEX) for index in indexes})
+        return sorted({FIRST_INDEX + number for number in plain.changed(spans)} & set(indexes))
+
+    def _single_out(self, indexes: list[int], changed: bool) -> None:
+        """From here on, these are judged by signatures of their own, and not by their batches."""
+        self.table.require(indexes := [index for index in indexes if index not in self.signatures])
+        if changed:
+            self.signatures.update(dict.fromkeys(indexes, _CHANGED))
+        else:
+            self.mark(indexes)
 
     def changes(self, indexes: Iterable[int], with_bytes: bool = False) -> Changes:
         """What differs from its mark. Device bytes cost a copy, so callers may leave bytes out."""
@@ -49,6 +83,9 @@ class ChangeDetector:
             for index in candidates:
                 before = self.signatures.get(index)
                 if before is None or (index in updated and not found.replaced):
+                    continue
+                if before is _CHANGED:
+                    updated.add(index)
                     continue
                 now = self._sign(probe, index, before)
                 assert now
@@ -82,9 +119,18 @@ class ChangeDetector:
     def remember(self, records: dict[int, Record]) -> None:
         """Keep what was sent, for `drifted`. That costs less than marking every object."""
         self._as_sent |= records
+        self._asked = self._asked or set()
 
-    def drifted(self, index: int) -> bool:
-        """Whether a thread has changed a container since it was sent. It answers only once."""
+    def drifted(self, indexes: Iterable[int]) -> list[int]:
+        """The containers that a thread has changed since they were sent. Each is named once."""
+        if self._asked is None:
+            return []
+        indexes = list(indexes)
+        batched = [i for i in indexes if i >= FIRST_INDEX and i not in self._asked]
+        self._asked.update(batched)
+        return [*filter(self._has_drifted, indexes), *self._changed_in_batches(batched)]
+
+    def _has_drifted(self, index: int) -> bool:
         kind, _, content = self._as_sent.pop(index, ("", [], None))
         if kind not in ("list", "dict", "set"):
             return False
@@ -93,7 +139,7 @@ class ChangeDetector:
         return canonical(now) != canonical(content)
 
     def clear(self) -> None:
-        self.signatures, self._as_sent = {}, {}
+        self.signatures, self._as_sent, self._asked = {}, {}, None
 
     def _bytes_differ(self, index: int) -> bool:
         table = self.table

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ipycudaguard.diagnose.exceptions import summary
+from ipycudaguard.introspection import ATOMS
 from ipycudaguard.report import wording
 from ipycudaguard.state.graph.kinds import KINDS, Kind, Record
 from ipycudaguard.state.graph.memory import BlobFile
@@ -52,6 +53,8 @@ class Decoder:
 
     def _stage(self) -> None:
         payload = self.payload
+        self.table.require(payload.updates)
+        self._build_batches()
         roots = zip(payload.labels, payload.values, strict=True)
         starts: list[tuple[int | str, int]]
         starts = [(label, index) for label, value in roots for index in references([value])]
@@ -63,6 +66,14 @@ class Decoder:
             elif parent and isinstance(parent, str) and index in payload.records:
                 self.table.parents[index] = parent  # a name is the shortest path
         self._fill_again()
+
+    def _build_batches(self) -> None:
+        batches = self.payload.batches
+        for _, holder, _, *parts in batches:
+            for index in references([part for part in parts if not _is_atoms(part)]):
+                if index not in self._objects:
+                    self._build(holder, index)
+        self.table.plain.build(batches, self._decode_group)
 
     def apply(self, around_hooks: Callable[[], Any] = contextlib.nullcontext) -> list[Any]:
         """Update the objects that changed, in place, and return the payload's values."""
@@ -78,12 +89,13 @@ class Decoder:
         self._fill_again()
         self._unbind()
         for index in self.built:
-            set_path = self._kind(index).set_path
-            if set_path and index not in self.table.failures:
-                set_path(self._objects[index], self.table.path(index))
+            if index not in self.table.failures and (set_path := self._kind(index).set_path):
+                set_path(self._objects[index], functools.partial(self.table.path, index))
         return self._decode(self.payload.values)
 
     def _build(self, parent: int | str, start: int) -> None:
+        if self._is_known(start):
+            return
         stack = [self._visit(parent, start)]
         limit = 2 * len(self.payload.records) + 2
         while stack:
@@ -92,18 +104,24 @@ class Decoder:
                 stack.pop()
             elif len(stack) > limit:
                 raise RecursionError("an object's pickle hook needs the object to make itself")
-            elif not self._build_flat(*step):
+            elif not (self._is_known(step[1]) or self._build_flat(*step)):
                 stack.append(self._visit(*step))
+
+    def _is_known(self, index: int) -> bool:
+        """Whether the object came in a batch or an earlier payload, and so needs no building."""
+        if index in self.payload.records:
+            return False
+        self.table.require([index])
+        if index not in self._objects:
+            self._give_up(index, LookupError("the cell has let go of it"))
+        return True
 
     def _build_flat(self, parent: int | str, index: int) -> bool:
         """Build a list or a dict that holds only atoms, as most objects in a large graph do."""
         name, _, content = self.payload.records[index]
-        if name == "dict" and content and tuple not in map(type, content[0] + content[1]):
-            value: Any = dict(zip(*content, strict=True))
-        elif name == "list" and content and tuple not in map(type, content[0]):
-            value = content[0][:]
-        else:
+        if name not in _FREED or not content or not all(map(_is_atoms, content)):
             return False
+        value = dict(zip(*content, strict=True)) if name == "dict" else content[0][:]
         self.table.parents.setdefault(index, parent)
         self.table.put(index, value)
         self.table.crossed(index, KINDS[name])
@@ -169,7 +187,7 @@ class Decoder:
     def _fill(self, index: int) -> None:
         kind, content = self._kind(index), self.payload.records[index][2]
         keys = content[0] if kind.hashed and content else None
-        if type(keys) is list and tuple in map(type, keys):
+        if type(keys) in (list, dict) and not _is_atoms(keys):
             self._refill.append(index)
             with contextlib.suppress(Exception):  # a key in a cycle may not be hashable yet
                 self._write(index)
@@ -215,6 +233,15 @@ class Decoder:
     def _decode(self, encoded: list[Any]) -> list[Any]:
         objects = self._objects
         return [
-            objects[v[0]] if type(v) is tuple else self._decode(v) if type(v) is list else v
+            objects[v[0]] if type(v) is tuple else v if type(v) in ATOMS else self._decode_group(v)
             for v in encoded
         ]
+
+    def _decode_group(self, encoded: Any) -> list[Any]:
+        if type(encoded) is dict:
+            return self.table.plain.expand(encoded, self._decode_group(encoded["others"]))
+        return encoded[:] if _is_atoms(encoded) else self._decode(encoded)
+
+
+def _is_atoms(encoded: Any) -> bool:
+    return type(encoded) is list and ATOMS.issuperset(map(type, encoded))

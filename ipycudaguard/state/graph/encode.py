@@ -9,7 +9,7 @@ import xxhash
 
 from ipycudaguard.introspection import ATOMS
 from ipycudaguard.state.containers import Inline
-from ipycudaguard.state.graph import memory
+from ipycudaguard.state.graph import batching, memory
 from ipycudaguard.state.graph.kinds import Description, Kind, Later, Record, Unmovable
 from ipycudaguard.state.graph.reducers import describe
 from ipycudaguard.state.graph.reducers.containers import DICT
@@ -32,6 +32,8 @@ class Encoder:
         self._asking: list[object] = []
         self._keys: list[Any] = []
         self._known = self.table.indexes.get
+        self._batcher = batching.Batcher(table) if table.sends_batches else None
+        self.batches = self._batcher.records if self._batcher else []
 
     def root(self, label: str, value: object) -> Any:
         parent, self._parent = self._parent, label
@@ -46,18 +48,27 @@ class Encoder:
         self._queue.append((index, self.table.objects[index]))
 
     def encode(self, values: Sequence[Any]) -> list[Any]:
-        if type(values) is Inline and ATOMS.issuperset(map(type, values)):
-            return list(values)
         encoded: list[Any] = []
         for value in values:
             cls = type(value)
             if cls is Inline:
-                value = self.encode(value)
+                value = self._encode_group(value)
             elif type(cls) is not type or cls not in ATOMS:
                 index = self._known(id(value))
+                if index is None and (self.table.plain.objects or self.table.unheld):
+                    index = self.table.find(value)
                 value = (self._meet(value) if index is None else index,)
             encoded.append(value)
         return encoded
+
+    def _encode_group(self, values: Inline) -> Any:
+        if ATOMS.issuperset(map(type, values)):
+            return list(values)
+        if len(values) < batching.FEWEST:
+            return self.encode(values)
+        if self._batcher:
+            self._batcher.add(values, self._parent, self.encode)
+        return batching.column(self.table, values, self.encode) or self.encode(values)
 
     def drain(self, observe: Observer | None = None) -> None:
         """`observe` sees each description, so that code can draw in the variables that it names."""
@@ -74,6 +85,8 @@ class Encoder:
                 self._record(index, value, observe)
             except Later as later:
                 waiting.append((later.rank, index, value))
+        if self._batcher:
+            self._batcher.forget()
 
     def describe(self, value: object) -> Description:
         try:
@@ -114,7 +127,7 @@ class Encoder:
         self._parent = index
         made_from = self.encode(args) if args else _NO_ARGS
         filling = None if content is None else self.encode(content)
-        if kind is DICT and filling:
+        if kind is DICT and filling and type(filling[0]) is list:
             filling[0] = self._shared_keys(filling[0])
         self.records[index] = (kind.name, made_from, filling)
         if kind.memory:
@@ -140,7 +153,7 @@ class Digester(Encoder):
 
     def __init__(self, table: ObjectTable) -> None:
         super().__init__(table)
-        self.settled = True
+        self.settled, self._batcher = True, None
         self.outside: dict[int, tuple[int, Any]] = {}
 
     def digest(self, values: Sequence[Any], shallow: bool = False) -> int:

@@ -18,7 +18,7 @@ from ipycudaguard.state.graph.memory import Memory
 # Recovery files hold each kind's arguments and content. `session/stored_names.py` has the names.
 KINDS: dict[str, Kind] = {}
 
-# An encoded value is an atom, a list of encoded values, or a 1-tuple with a table index.
+# An encoded value is an atom, a list of encoded values, a 1-tuple with a table index, or a column.
 Record = tuple[str, list[Any], list[Any] | None]
 
 
@@ -40,8 +40,9 @@ class Kind:
     hashed: bool = False
     # Stands for an object without copying it, so there is nothing to compare.
     by_reference: bool = False
-    # Tells a new object the path by which the user knows it, for its error messages.
-    set_path: Callable[[Any, str], None] | None = None
+    # Tells a new object the path by which the user knows it, for its error messages. Few
+    # need it, so it comes as a function.
+    set_path: Callable[[Any, Callable[[], str]], None] | None = None
 
     def __post_init__(self) -> None:
         KINDS[self.name] = self

@@ -1,6 +1,7 @@
 """What takes the place of an object that could not come back."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ipycudaguard.report.messages import note
@@ -49,8 +50,9 @@ class Lost:
     __contains__ = __enter__ = __exit__ = __await__ = __index__ = __float__ = _refuse
 
 
-def _set_path(lost: object, path: str) -> None:
-    if path and type(lost) is Lost:  # A worker may have put the object itself in its place.
+def _set_path(lost: object, find_path: Callable[[], str]) -> None:
+    # A worker may have put the object itself in its place.
+    if type(lost) is Lost and (path := find_path()):
         lost._path = f"`{path}`"  # noqa: SLF001
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ipycudaguard.state.graph.kinds import Record
 from ipycudaguard.state.graph.memory import Blob
+from ipycudaguard.state.graph.plain import BatchRecord
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Payload:
     records: dict[int, Record] = field(default_factory=dict)
     updates: list[int] = field(default_factory=list)
     blobs: dict[int, Blob] = field(default_factory=dict)
+    batches: list[BatchRecord] = field(default_factory=list)
 
     def add(self, label: str, encoded: Any) -> int:
         """Returns the value's position."""
@@ -31,16 +33,16 @@ class Payload:
         """pickle would memoize every record, in a table that outgrows the processor's caches."""
         rest = (self.labels, self.updates, self.blobs)
         try:
-            return _unmarshal, (marshal.dumps((self.values, self.records)), *rest)
+            return _unmarshal, (marshal.dumps((self.values, self.records, self.batches)), *rest)
         except ValueError:  # a string of 2 GiB
-            return Payload, (self.values, self.labels, self.records, self.updates, self.blobs)
+            return Payload, (self.values, self.labels, self.records, *rest[1:], self.batches)
 
 
 def _unmarshal(
     data: bytes, labels: list[str], updates: list[int], blobs: dict[int, Blob]
 ) -> Payload:
-    values, records = marshal.loads(data)
-    return Payload(values, labels, records, updates, blobs)
+    values, records, batches = marshal.loads(data)
+    return Payload(values, labels, records, updates, blobs, batches)
 
 
 def references(encoded: list[Any] | None) -> Iterator[int]:
@@ -49,6 +51,8 @@ def references(encoded: list[Any] | None) -> Iterator[int]:
             yield value[0]
         elif type(value) is list:
             yield from references(value)
+        elif type(value) is dict:
+            yield from references(value["others"])
 
 
 @contextlib.contextmanager

@@ -12,7 +12,10 @@ from ipycudaguard.report.messages import note
 from ipycudaguard.state.graph.kinds import ANCHORED, SPECIAL, Description, Kind, Unmovable
 from ipycudaguard.state.graph.lost import LOST, Lost
 from ipycudaguard.state.graph.memory import Memory
+from ipycudaguard.state.graph.plain import FIRST_INDEX, PlainData
 from ipycudaguard.state.modules.resolver import Resolver
+
+_BATCHED = (dict, list, tuple)
 
 
 class ObjectTable:
@@ -27,6 +30,8 @@ class ObjectTable:
     is_saved = False
     # Whether a payload is unpacked only once here, so that its records may be freed on the way.
     frees_records = False
+    # Whether long sequences of plain data are sent in batches.
+    sends_batches = False
 
     def __init__(self, resolver: Resolver) -> None:
         self.resolver = resolver
@@ -38,6 +43,10 @@ class ObjectTable:
         # The object or the variable through which each object was first reached.
         self.parents: dict[int, int | str] = {}
         self.next = 0
+        self.plain = PlainData()
+        # By id, the indexes of objects that the table has let go of, so that the cell can free them.
+        self.unheld: dict[int, int] = {}
+        self.hold_again: Callable[[], object] = lambda: None
         # Whether a payload is being made or built. Its objects' numbers are known on one side.
         self.is_numbering = False
         # The ids of the objects that crossed as copies, and not as names or proxies.
@@ -87,6 +96,34 @@ class ObjectTable:
         if index >= self.next:
             self.next = index + 1
 
+    def find(self, value: object) -> int | None:
+        """The index of an object that the other process has, however it got there."""
+        if id(value) in self.unheld:
+            self.hold_again()
+        if type(type(value)) is type and type(value) in _BATCHED:
+            return self.at_address(id(value))
+        return self.indexes.get(id(value))
+
+    def at_address(self, address: int) -> int | None:
+        index = self.indexes.get(address)
+        if index is not None or not self.plain.objects or not 0 < address < 1 << 63:
+            return index
+        if (number := self.plain.number(address)) is None:
+            return None
+        self.require([FIRST_INDEX + number])
+        return FIRST_INDEX + number
+
+    def require(self, indexes: Iterable[int]) -> None:
+        """Give each of these objects, which both processes have, its entry in `objects`."""
+        for index in itertools.filterfalse(self.objects.__contains__, indexes):
+            if index >= FIRST_INDEX:
+                self.objects[index] = value = self.plain.objects[index - FIRST_INDEX]
+                self.indexes[id(value)] = index
+                self.parents[index] = self.plain.span(index - FIRST_INDEX).holder
+                self.copied.add(id(value))
+            elif self.unheld:
+                self.hold_again()
+
     def crossed(self, index: int, kind: Kind) -> None:
         if not kind.by_reference:
             self.copied.add(id(self.objects[index]))
@@ -118,7 +155,9 @@ class ObjectTable:
             self.kinds,
         ):
             held.clear()
-        self.reducers, self.makers, self._edges = {}, {}, {}
+        self.plain.truncate()
+        self.reducers, self.makers, self._edges, self.unheld = {}, {}, {}, {}
+        self.hold_again = lambda: None
 
     def rebound(self, names: Iterable[str], new: bool) -> list[tuple[str, Any]]:
         """The variables that the other process must be sent again. `new` adds those it lacks."""

@@ -1,6 +1,7 @@
 """An autograd graph cannot cross. Its output stays a non-leaf, and says so if backward comes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -38,7 +39,7 @@ def cut(tensor: torch.Tensor, name: str) -> None:
         _function(name).apply(tensor, torch.empty(0, device="cpu", requires_grad=True))
 
 
-def name_cut(tensor: torch.Tensor, path: str) -> None:
+def name_cut(tensor: torch.Tensor, find_path: Callable[[], str]) -> None:
     with pytorch.no_torch_function():
-        if path and tensor.grad_fn is not None:
+        if tensor.grad_fn is not None and (path := find_path()):
             tensor.grad_fn.path = f"`{path}`"  # type: ignore[attr-defined]

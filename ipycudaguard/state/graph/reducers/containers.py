@@ -37,16 +37,22 @@ class Address:
         self.of = of
 
 
+def has_addresses(keys: Sequence[Any]) -> bool:
+    """Whether any of these might be an `id()`."""
+    numbers = (key for key in keys if type(key) is int) if int in map(type, keys) else ()
+    return any(key >= 1 << 22 and key % 8 == 0 for key in numbers)
+
+
 def with_addresses(content: Sequence[Any], encoder: EncoderView) -> Sequence[Any]:
     """Mark the keys of a dict's or a set's content that are ids of objects which travel."""
-    keys = content[0]
-    numbers = (key for key in keys if type(key) is int) if int in map(type, keys) else ()
-    if not any(key >= 1 << 22 and key % 8 == 0 for key in numbers):
+    keys, table = content[0], encoder.table
+    if not has_addresses(keys):
         return content
     if not encoder.settled:
         raise Later
-    indexes, objects = encoder.table.indexes, encoder.table.objects
-    marked = (Address(objects[indexes[k]]) if type(k) is int and k in indexes else k for k in keys)
+    found = (table.at_address(key) if type(key) is int else None for key in keys)
+    pairs = zip(keys, found, strict=True)
+    marked = (key if index is None else Address(table.objects[index]) for key, index in pairs)
     return Inline(marked), *content[1:]
 
 

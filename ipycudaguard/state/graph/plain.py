@@ -1,0 +1,146 @@
+"""The containers that have crossed in batches. Each has a number, the same in both processes.
+
+One of them gets an entry in the object table only when something refers to it alone, or changes it.
+"""
+
+from bisect import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import repeat, starmap
+from typing import Any
+
+from ipycudaguard.state.graph import batches
+from ipycudaguard.state.graph.batches import CLASSES, Batch
+
+# A container's index in the object table is this plus its number.
+FIRST_INDEX = 1 << 40
+# A long sequence that holds numbered containers is encoded as a dict. "mask" has a byte for each
+# value, which says whether that is the next of the "numbers" or the next of the encoded "others".
+Column = dict[str, Any]
+# A batch as it is sent: its class, what holds it, and its lengths, encoded keys and encoded values.
+BatchRecord = tuple[str, int | str, list[int], Any, Any]
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """The numbers of one batch, and the object or the variable through which it was reached."""
+
+    start: int
+    stop: int
+    holder: int | str
+
+
+class PlainData:
+    def __init__(self) -> None:
+        self.objects: list[Any] = []
+        self.spans: list[Span] = []
+        # What the other process has of each batch of lists or dicts.
+        self._marks: dict[Span, Batch] = {}
+        self._unmarked: list[Span] = []
+        # Sorted arrays of ids, each with its numbers. A dict would take half as much as the data.
+        self._runs: list[tuple[Any, Any]] = []
+        self._indexed = 0
+
+    def copy(self) -> "PlainData":
+        twin = PlainData()
+        twin.objects, twin.spans, twin._marks = self.objects[:], self.spans[:], dict(self._marks)
+        twin._runs, twin._indexed = self._runs[:], self._indexed
+        return twin
+
+    def add(self, members: Sequence[Any], holder: int | str, sent: Batch | None = None) -> Span:
+        span = Span(len(self.objects), len(self.objects) + len(members), holder)
+        self.objects += members
+        self.spans.append(span)
+        if sent and sent.cls is not tuple:
+            self._marks[span] = sent
+        return span
+
+    def truncate(self, count: int = 0) -> None:
+        """Keep only the first `count` containers."""
+        del self.objects[count:]
+        self.spans = [span for span in self.spans if span.start < count]
+        self._marks = {span: batch for span, batch in self._marks.items() if span.start < count}
+        self._runs, self._indexed, self._unmarked = [], 0, []
+
+    def credit(self, first: int, holder: int) -> None:
+        """Name the batches from this number on after `holder`, if nothing else has reached them."""
+        for span in reversed(self.spans):
+            if span.start < first:
+                break
+            span.holder = span.holder or holder
+
+    def span(self, number: int) -> Span:
+        return self.spans[bisect(self.spans, number, key=lambda span: span.start) - 1]
+
+    def number(self, address: int) -> int | None:
+        """The number of the container that has this id."""
+        for ids, numbers in self._index():
+            at = ids.searchsorted(address)
+            if at < len(ids) and ids[at] == address:
+                return int(numbers[at])
+        return None
+
+    def numbers(self, values: Sequence[Any]) -> Any:
+        """An array with each value's number, or -1."""
+        import numpy as np  # A kernel that moves no plain data is spared the import.
+
+        wanted = np.fromiter(map(id, values), np.int64, len(values))
+        found = np.full(len(values), -1, np.int32)
+        for ids, numbers in self._index():
+            at = ids.searchsorted(wanted).clip(max=len(ids) - 1)
+            np.copyto(found, numbers[at], where=ids[at] == wanted)
+        return found
+
+    def _index(self) -> list[tuple[Any, Any]]:
+        if self._indexed < len(self.objects):
+            import numpy as np
+
+            ids = np.fromiter(map(id, self.objects[self._indexed :]), np.int64)
+            numbers = np.arange(self._indexed, len(self.objects), dtype=np.int32)
+            # Runs of like size are merged, which keeps them few, and the work of adding linear.
+            while self._runs and len(self._runs[-1][0]) <= 2 * len(ids):
+                earlier = self._runs.pop()
+                ids, numbers = np.append(earlier[0], ids), np.append(earlier[1], numbers)
+            order = ids.argsort(kind="stable")
+            self._runs.append((ids[order], numbers[order]))
+            self._indexed = len(self.objects)
+        return self._runs
+
+    def build(self, records: list[BatchRecord], decode: Callable[[Any], list[Any]]) -> None:
+        """Make the containers of a payload. The records are in the order that tuples need."""
+        spans = []
+        for name, holder, lengths, _, _ in records:
+            spans.append(self.add(list(starmap(CLASSES[name], repeat((), len(lengths)))), holder))
+        # A tuple cannot be filled later, so all tuples come before the content of the others.
+        pairs = zip(spans, records, strict=True)
+        for span, record in sorted(pairs, key=lambda pair: pair[1][0] != "tuple"):
+            name, _, lengths, keys, values = record
+            batch = Batch(CLASSES[name], lengths, decode(keys), decode(values))
+            if batch.cls is tuple:
+                self.objects[span.start : span.stop] = map(tuple, batch.slices())
+            else:
+                batch.fill(self.objects[span.start : span.stop])
+                self._unmarked.append(span)
+
+    def expand(self, column: Column, others: list[Any]) -> list[Any]:
+        """The values of a column, given its decoded `others`."""
+        members = map(self.objects.__getitem__, memoryview(column["numbers"]).cast("i"))
+        if not others:
+            return list(members)
+        sources = members, iter(others)
+        return list(map(next, map(sources.__getitem__, column["mask"])))
+
+    def mark(self) -> None:
+        """Take the present content of newly built batches as the one that the other side has."""
+        while self._unmarked:
+            span = self._unmarked.pop()
+            members = self.objects[span.start : span.stop]
+            self._marks[span] = batches.read(type(members[0]), members)
+
+    def changed(self, spans: Sequence[Span]) -> list[int]:
+        """The numbers of the containers in these batches that differ from their marks."""
+        return [
+            span.start + at
+            for span in filter(self._marks.__contains__, spans)
+            for at in self._marks[span].changed(self.objects[span.start : span.stop])
+        ]
