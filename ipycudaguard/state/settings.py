@@ -16,6 +16,7 @@ from ipycudaguard import extensions
 from ipycudaguard.compat import library_settings as libraries
 from ipycudaguard.compat import probe, torch_settings
 from ipycudaguard.introspection import defining_module, package
+from ipycudaguard.state import standard_settings
 from ipycudaguard.state.modules.provenance import PROCESS_PACKAGES, is_users
 
 # Each process has its own, since they are read once.
@@ -163,7 +164,9 @@ RANDOM: dict[str, Setting] = {
     "CUDA's random streams": Setting("torch", *torch_settings.CUDA_RANDOM),
 }
 
-EXTENSIONS = "the registered extensions"
+EXTENSIONS, PICKLERS = "the registered extensions", "the functions registered with `copyreg`"
+# These decide how objects are described, so a worker takes them before it describes any.
+REDUCING = (EXTENSIONS, PICKLERS)
 
 LATE: dict[str, Setting] = {
     **RANDOM,
@@ -180,6 +183,8 @@ LATE: dict[str, Setting] = {
     "the locale": Setting(
         "locale", lambda m: m.setlocale(m.LC_ALL), lambda m, v: m.setlocale(m.LC_ALL, v)
     ),
+    "the standard library's settings": Setting("sys", standard_settings.get, standard_settings.put),
+    PICKLERS: Setting("copyreg", standard_settings.get_picklers, standard_settings.put_picklers),
     "NumPy's print options": _keywords("numpy", "get_printoptions", "set_printoptions"),
     "NumPy's error handling": _keywords("numpy", "geterr", "seterr"),
     "pandas's options": Setting(

@@ -1,6 +1,7 @@
 """Keeps what a cell made and could not send back, such as a connection, for later guarded cells."""
 
 import gc
+import subprocess
 import types
 import uuid
 from collections import deque
@@ -26,6 +27,14 @@ def keep_only(tokens: Collection[str]) -> None:
     """The kernel has let go of the stand-ins for the others."""
     for token in _objects.keys() - tokens:
         del _objects[token]
+
+
+def any_kept() -> bool:
+    return bool(_objects)
+
+
+def process_ids() -> set[int]:
+    return {value.pid for value in _objects.values() if is_a(value, subprocess.Popen)}
 
 
 def admit(value: object, table: ObjectTable, sent: int) -> str:

@@ -1,56 +1,79 @@
-"""Tells the kernel of the files and connections that a cell writes to, which no rollback undoes.
-
-Python's audit events show them. What native code opens by itself goes unseen.
-"""
+"""Records what a cell does outside its process, which no rollback undoes and no commit carries."""
 
 import contextlib
-import os
-import re
-import sys
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass, field
 
-_WRITES = os.O_WRONLY | os.O_RDWR
-_CACHES = re.compile(r"^/(dev|proc|sys)/|__pycache__|/\.cache/|torchinductor_|/\.triton/|/pymp-")
+import psutil
+
+from ipycudaguard.process import family
+from ipycudaguard.report.messages import note
+from ipycudaguard.state.modules import effects, top_level
+from ipycudaguard.worker import residents
+
 _MOST_PLACES = 200
 
-# An audit hook cannot be removed, so there is one, and it does nothing while this is empty.
-_listeners: list[Callable[[str], None]] = []
+
+@dataclass
+class _Record:
+    # The first thing that the top level of each of the user's modules did.
+    of_imports: dict[str, effects.Effect] = field(default_factory=dict)
+    # The processes that were there when the user's code first started one, if it has.
+    older: set[psutil.Process] | None = None
+    forked: bool = False
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if not _listeners:
-        return
-    if event == "open":
-        target = args[0] if args[2] & _WRITES else None
-    elif event in ("sqlite3.connect", "os.rename"):
-        target = args[event == "os.rename"]
-    elif event == "socket.connect" and type(args[1]) is tuple:
-        return _listeners[0](f"{args[1][0]}:{args[1][1]}")
-    else:
-        return
-    if isinstance(target, (str, bytes, os.PathLike)):
-        path = os.path.abspath(os.fsdecode(target))
-        if not _CACHES.search(path):
-            _listeners[0](path)
-
-
-def install() -> None:
-    sys.addaudithook(_audit)
+_latest = _Record()
+install = effects.install
 
 
 @contextlib.contextmanager
 def reported_to(report: Callable[[str], None]) -> Iterator[None]:
     """`report` gets each file's absolute path, or each `host:port`, once."""
     seen: set[str] = set()
+    vars(_latest).update(vars(_Record()))
 
-    def once(place: str) -> None:
-        if place not in seen and len(seen) < _MOST_PLACES:
-            seen.add(place)
-            report(place)
+    def listen(effect: effects.Effect) -> None:
+        is_place = effect.kind in ("file", "connection") and effect.target not in seen
+        if is_place and len(seen) < _MOST_PLACES:
+            seen.add(effect.target)
+            report(effect.target)
+        if effect.kind == "folder" or not (cause := effects.cause()):
+            return
+        if effect.kind in ("file", "connection", "process") and top_level.is_repeated(
+            effect, cause
+        ):
+            _latest.of_imports.setdefault(cause.module, effect)
+        if effect.kind in ("process", "fork") and cause.is_direct:
+            _latest.forked |= effect.kind == "fork"
+            if _latest.older is None:
+                _latest.older = family.family(psutil.Process())
 
-    _listeners.append(once)
-    try:
+    with effects.reported_to(listen):
         yield
-    finally:
-        _listeners.clear()
+
+
+def notes() -> list[str]:
+    """What to say of the last cell if its work is committed."""
+    said: list[str] = []
+    for module, effect in _latest.of_imports.items():
+        verb = {"file": "wrote to", "connection": "connected to"}.get(effect.kind, "ran")
+        said.append(note("top-level-twice", module=module, did=verb, target=effect.target[:200]))
+    return said + [note("background-process", pid=pid, command=c) for pid, c in _started()]
+
+
+def _started() -> Iterator[tuple[int, str]]:
+    """The processes that the user's code has started and that no variable holds."""
+    if _latest.older is None:
+        return
+    time.sleep(0.02)  # A shell that was told to run something in the background is still at it.
+    running = family.commands(psutil.Process())
+    new, held = running.keys() - _latest.older, residents.process_ids()
+    # A fork is a loader's or a pool's, unless the user made one and holds none.
+    counts_forks = _latest.forked and not residents.any_kept()
+    for process, command in running.items():
+        with contextlib.suppress(psutil.Error):
+            is_first = process in new and process.parent() not in new
+            if is_first and (command or counts_forks) and process.pid not in held:
+                yield process.pid, command[:80] or "a fork of the worker"

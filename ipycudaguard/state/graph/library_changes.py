@@ -5,7 +5,7 @@ from typing import Any
 
 from ipycudaguard.state.graph.encode import Encoder
 from ipycudaguard.state.graph.reducers.hooks import moves_whole
-from ipycudaguard.state.modules.holders import NAMESPACE, Change, spelled
+from ipycudaguard.state.modules.holders import NAMESPACE, WEAK, Change, referent, spelled
 from ipycudaguard.state.modules.library_state import Changes
 from ipycudaguard.state.modules.watcher import Path
 
@@ -22,6 +22,8 @@ def crossing(
 
     kept, stuck = Changes(), []
     for place, change in changes.items():
+        if place[-1] == WEAK:
+            change = _weak_entries(change, encoder)
         if change.keys is None:
             if moves(*change.values):
                 kept[place] = change
@@ -44,3 +46,22 @@ def crossing(
         if sent.values or sent.removed:
             kept[place] = sent
     return kept, list(dict.fromkeys(stuck))
+
+
+def _weak_entries(change: Change, encoder: Encoder) -> Change:
+    """A weak container lists objects that live elsewhere. Those count that the cell can meet."""
+    table = encoder.table
+    variables = set(map(id, table.namespace.values()))
+
+    def counts(key: Any, value: Any) -> bool:
+        held = referent(key, value)
+        if held is None:
+            return False
+        # The cell may ask for an object by its key, and what the cell has made may be anywhere.
+        is_new = not table.stays and id(held) not in table.indexes
+        asked_for = type(key) in (str, tuple) and id(held) in variables
+        at_hand = id(held) in table.indexes or encoder.resolver.name(held)
+        return bool(is_new or asked_for or at_hand) and moves_whole(held, encoder, _DEPTH)
+
+    pairs = [pair for pair in zip(change.keys or (), change.values, strict=True) if counts(*pair)]
+    return Change([key for key, _ in pairs], [value for _, value in pairs], change.removed)

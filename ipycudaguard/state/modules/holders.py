@@ -1,9 +1,10 @@
 """The places where a library keeps state: its globals, class attributes, and what those contain.
 
-A holder is one namespace or container. Its path leads there from the module, by attribute names
-and by keys in 1-tuples, so it means the same place in another process.
+A holder is one namespace or container. Its place leads there from the module, by attribute names
+and by keys in tuples, so it means the same place in another process.
 """
 
+import contextlib
 import contextvars
 import enum
 import functools
@@ -14,33 +15,25 @@ import os
 import sys
 import threading
 import types
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import xxhash
 
-from ipycudaguard.introspection import (
-    ATOMS,
-    attributes,
-    defining_module,
-    is_a,
-    module_dict,
-    package,
-)
+from ipycudaguard.introspection import ATOMS, MISSING, attributes, is_a, module_dict, qualified
 from ipycudaguard.state import per_process
 from ipycudaguard.state.containers import native
 from ipycudaguard.state.modules.provenance import is_users
 from ipycudaguard.state.modules.watcher import fingerprint
 
 Place = tuple[Any, ...]
-# The last step of a namespace's path.
-NAMESPACE = "__dict__"
+# The last step of the place of an object's attributes, and of a weak container's entries.
+NAMESPACE, SLOTS, WEAK = "__dict__", "__slots__", "__weakref__"
 
-_SEQUENCES = (list, set, deque)
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.Enum)
-_MOST_DEPTH, _MOST_OPENED, _MOST_HOLDERS = 3, 300, 3000
-_IMMUTABLE_TYPE = 1 << 8
+CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 
 
 class Change(NamedTuple):
@@ -52,32 +45,42 @@ class Change(NamedTuple):
 
 
 class Holder:
-    """A namespace or a container, and what it held when this was made."""
+    """A container, and what it held when this was made. Subclasses serve the other holders."""
 
-    def __init__(self, target: Any, is_namespace: bool, only_users: bool = False) -> None:
-        self.target, self.is_namespace, self.only_users = target, is_namespace, only_users
-        self.live = _namespace(target) if is_namespace else target
+    # Whether the garbage collector's list of what `live` refers to shows each change.
+    shows_changes = True
+    # Whether an entry that only the other process has is one that this process has removed.
+    loses_entries = True
+
+    def __init__(self, target: Any) -> None:
+        self.target, self.live = target, self._live(target)
         self.keys, self.values = self.read()
 
+    def _live(self, target: Any) -> Any:
+        return target
+
     def read(self) -> tuple[list[Any] | None, list[Any]]:
-        live = self.live
-        if type(live) is contextvars.ContextVar:
-            return None, [value for value in [live.get(Change)] if value is not Change]
-        if not is_a(live, dict):
-            return None, list(native(type(live)).read(live)[0])
-        pairs: Iterable[tuple[Any, Any]] = list(dict.items(live))
-        if self.is_namespace:
-            pairs = [pair for pair in pairs if _is_state(*pair)]
-        elif self.only_users:
-            pairs = [pair for pair in pairs if _names_users_code(pair)]
+        if not is_a(self.live, dict):
+            return None, list(native(type(self.live)).read(self.live)[0])
+        pairs = self._pairs()
         return [key for key, _ in pairs], [value for _, value in pairs]
+
+    def _pairs(self) -> list[tuple[Any, Any]]:
+        return list(dict.items(self.live))
+
+    def _present(self) -> Iterable[Any]:
+        return dict.keys(self.live)
 
     @functools.cached_property
     def prints(self) -> list[int]:
         """One number for each entry, which is equal in two processes if the entry is."""
-        keys = self.keys or [None] * len(self.values)
-        entries = (repr((_print(k), _print(v))) for k, v in zip(keys, self.values, strict=True))
-        return [xxhash.xxh3_64_intdigest(entry.encode(errors="replace")) for entry in entries]
+        if self.keys is not None:
+            entries = zip(map(_print, self.keys), map(_print, self.values), strict=True)
+        elif is_a(self.live, set):
+            entries = zip(map(label, self.values), map(_print, self.values), strict=True)
+        else:
+            entries = zip(enumerate(map(label, self.values)), map(_print, self.values), strict=True)
+        return list(map(xxhash.xxh3_64_intdigest, map(str.encode, map(repr, entries))))
 
     def change_from(self, prints: list[int], plain_keys: list[Any]) -> Change | None:
         """What turns the other process's holder, which has these entries, into this one."""
@@ -87,9 +90,8 @@ class Holder:
             return Change(None, self.values, [])
         theirs = set(prints)
         new = [at for at, entry in enumerate(self.prints) if entry not in theirs]
-        # A global that only the other process has is something that it has computed for itself.
         ours = {key for key in self.keys if type(key) in ATOMS}
-        removed = [] if self.is_namespace else [key for key in plain_keys if key not in ours]
+        removed = [key for key in plain_keys if key not in ours] if self.loses_entries else []
         return Change([self.keys[at] for at in new], [self.values[at] for at in new], removed)
 
     def change_since(self) -> Change | None:
@@ -104,7 +106,7 @@ class Holder:
             for at, key in enumerate(keys)
             if before.get(_identity(key), Change) is not values[at]
         ]
-        present = set(map(_identity, dict.keys(self.live)))
+        present = set(map(_identity, self._present()))
         removed = [key for key in self.keys if _identity(key) not in present]
         return Change([keys[at] for at in new], [values[at] for at in new], removed)
 
@@ -119,105 +121,201 @@ class Holder:
         return Change([self.keys[at] for at in old], [self.values[at] for at in old], added)
 
     def apply(self, change: Change) -> None:
-        live, target = self.live, self.target
-        if type(live) is contextvars.ContextVar:
-            live.set(next(iter(change.values), None))
-        elif change.keys is None:
+        live = self.live
+        if change.keys is None:
             native(type(live)).write(live, change.values, *native(type(live)).read(live)[1:])
-        elif is_a(target, type):  # A class must be told, or it goes on using what it has cached.
-            for name in filter(live.__contains__, change.removed):
-                type.__delattr__(target, name)
-            for name, value in zip(change.keys, change.values, strict=True):
-                type.__setattr__(target, name, value)
+            return
+        base: Any = OrderedDict if is_a(live, OrderedDict) else dict
+        for key in change.removed:
+            if dict.__contains__(live, key):
+                base.__delitem__(live, key)
+        for key, value in zip(change.keys, change.values, strict=True):
+            base.__setitem__(live, key, value)
+
+
+class UsersEntries(Holder):
+    """Those of a dict's entries that name a class or a function of the user's."""
+
+    def _pairs(self) -> list[tuple[Any, Any]]:
+        return [pair for pair in super()._pairs() if _names_users_code(pair)]
+
+
+class Namespace(Holder):
+    """The attributes of a module, a class, a function or an instance."""
+
+    # A global that only the other process has is something that it has computed for itself.
+    loses_entries = False
+
+    def _live(self, target: Any) -> Any:
+        return _namespace(target)
+
+    def _pairs(self) -> list[tuple[Any, Any]]:
+        return [pair for pair in super()._pairs() if is_state(*pair)]
+
+    def apply(self, change: Change) -> None:
+        if not is_a(self.target, type):
+            return super().apply(change)
+        # A class must be told, or it goes on using what it has cached.
+        for name in filter(self.live.__contains__, change.removed):
+            type.__delattr__(self.target, name)
+        for name, value in zip(change.keys or (), change.values, strict=True):
+            type.__setattr__(self.target, name, value)
+
+
+class Slots(Holder):
+    loses_entries = False
+
+    def read(self) -> tuple[list[Any] | None, list[Any]]:
+        held = {name: v for name, v in _in_slots(self.live).items() if is_state(name, v)}
+        return list(held), list(held.values())
+
+    def _present(self) -> Iterable[Any]:
+        return _in_slots(self.live)
+
+    def apply(self, change: Change) -> None:
+        slots = slots_of(type(self.live))
+        for name in _in_slots(self.live).keys() & change.removed:
+            slots[name].__delete__(self.live)
+        for name, value in zip(change.keys or (), change.values, strict=True):
+            slots[name].__set__(self.live, value)
+
+
+class ClosureCell(Holder):
+    def read(self) -> tuple[list[Any] | None, list[Any]]:
+        return None, gc.get_referents(self.live)
+
+    def apply(self, change: Change) -> None:
+        if change.values:
+            (self.live.cell_contents,) = change.values
+
+
+class ContextValue(Holder):
+    shows_changes = False
+
+    def read(self) -> tuple[list[Any] | None, list[Any]]:
+        return None, [value for value in [self.live.get(MISSING)] if value is not MISSING]
+
+    def apply(self, change: Change) -> None:
+        self.live.set(next(iter(change.values), None))
+
+
+class WeakEntries(Holder):
+    """What the container holds weakly is read as a weak reference, so that it can still die."""
+
+    shows_changes = False
+
+    def read(self) -> tuple[list[Any] | None, list[Any]]:
+        live = self.live
+        pairs: list[tuple[Any, Any]]
+        if is_a(live, weakref.WeakValueDictionary):
+            pairs = [(key, weakref.ref(value)) for key, value in live.items()]
+        elif is_a(live, weakref.WeakKeyDictionary):
+            pairs = [(weakref.ref(key), value) for key, value in live.items()]
         else:
-            base: Any = OrderedDict if is_a(live, OrderedDict) else dict
-            for key in change.removed:
-                if dict.__contains__(live, key):
-                    base.__delitem__(live, key)
-            for key, value in zip(change.keys, change.values, strict=True):
-                base.__setitem__(live, key, value)
+            pairs = [(weakref.ref(member), None) for member in live]
+        return [key for key, _ in pairs], [value for _, value in pairs]
 
+    def change_from(self, prints: list[int], plain_keys: list[Any]) -> Change | None:
+        # Prints do not tell two instances of a class apart, so a new one could hide behind an old.
+        change = super().change_from(prints, plain_keys)
+        return change and Change(self.keys, self.values, change.removed)
 
-class ModuleState:
-    """All of one module's holders. With `only_users`, just the user's entries in its own dicts."""
+    def _present(self) -> Iterable[Any]:
+        # An entry whose object has died goes by itself, if the object dies in the other process.
+        pairs = zip(self.keys or (), self.values, strict=True)
+        dead = [pair[0] for pair in pairs if referent(*pair) is None]
+        return [*(self.read()[0] or ()), *dead]
 
-    def __init__(self, module: types.ModuleType, only_users: bool) -> None:
-        self.module, members = module, module_dict(module)
-        name = members["__name__"]
-        self.holders: dict[Place, Holder] = {}
-        if only_users:
-            for key, value in list(members.items()):
-                if type(value) in (dict, OrderedDict, defaultdict) and _is_state(key, value):
-                    self.holders[name, key] = Holder(value, False, only_users=True)
-        else:
-            self._find([((name,), module), *_own_classes(name, members)])
-        lives = [holder.live for holder in self.holders.values()]
-        self._variables = [h for h in self.holders.values() if is_a(h.live, contextvars.ContextVar)]
-        self._lives, self._referents = lives, gc.get_referents(*lives)
-
-    def is_current(self) -> bool:
-        now, before = gc.get_referents(*self._lives), self._referents
-        same = len(now) == len(before) and all(map(operator.is_, now, before))
-        return same and not any(holder.change_since() for holder in self._variables)
-
-    @functools.cached_property
-    def digest(self) -> int:
-        rows = sorted((repr(p), sorted(h.prints)) for p, h in self.holders.items() if h.values)
-        return xxhash.xxh3_64_intdigest(repr(rows).encode(errors="replace"))
-
-    def _find(self, owners: list[tuple[Place, Any]]) -> None:
-        queue = deque(((*place, NAMESPACE), owner, 0) for place, owner in owners)
-        seen = set[tuple[int, bool]]()
-        while queue and len(self.holders) < _MOST_HOLDERS:
-            place, target, depth = queue.popleft()
-            is_namespace = place[-1] == NAMESPACE
-            if (id(target), is_namespace) in seen:
+    def apply(self, change: Change) -> None:
+        live, is_set = self.live, is_a(self.live, weakref.WeakSet)
+        weak_keys = not is_a(live, weakref.WeakValueDictionary)
+        for key in change.removed:
+            if (key := key() if weak_keys else key) is not None:
+                live.discard(key) if is_set else live.pop(key, None)
+        for key, value in zip(change.keys or (), change.values, strict=True):
+            if (held := key() if weak_keys else value()) is None:
                 continue
-            seen.add((id(target), is_namespace))
-            self.holders[place] = holder = Holder(target, is_namespace)
-            too_many = len(holder.values) > _MOST_OPENED and not is_namespace
-            if holder.keys is None or depth >= _MOST_DEPTH or too_many:
-                continue
-            for key, value in zip(holder.keys, holder.values, strict=True):
-                if type(value) not in ATOMS and type(key) in (str, int):
-                    inner = (*place[:-1], key) if is_namespace else (*place, (key,))
-                    queue += [(at, value, depth + 1) for at in _places_in(inner, value)]
+            if is_set:
+                live.add(held)
+            else:
+                live.update([(held, value) if weak_keys else (key, held)])
+
+
+def referent(key: Any, value: Any) -> Any:
+    """The object whose life an entry of `WeakEntries` shares."""
+    return key() if type(key) is weakref.ref else value()
+
+
+_BY_LAST_STEP = {NAMESPACE: Namespace, SLOTS: Slots, WEAK: WeakEntries}
+_BY_TYPE = {types.CellType: ClosureCell, contextvars.ContextVar: ContextValue}
+
+
+def holder_for(place: Place, target: Any) -> Holder:
+    return (_BY_LAST_STEP.get(place[-1]) or _BY_TYPE.get(type(target), Holder))(target)
 
 
 def holder_at(place: Place) -> Holder:
     """Raises LookupError if this process has no such place."""
+    return holder_for(place, target_at(place))
+
+
+def target_at(place: Place) -> Any:
     found: Any = sys.modules[place[0]]
-    is_namespace = place[-1] == NAMESPACE
-    for step in place[1 : len(place) - is_namespace]:
-        inside, key = (found, step[0]) if type(step) is tuple else (_namespace(found), step)
-        if not (is_a(inside, dict) and dict.__contains__(inside, key)):
-            raise LookupError(f"{key!r} is missing")
-        found = dict.__getitem__(inside, key)
-    return Holder(found, is_namespace)
+    for step in place[1 : len(place) - (place[-1] in _BY_LAST_STEP)]:
+        if (found := _follow(found, step)) is MISSING:
+            raise LookupError(f"{step[0] if type(step) is tuple else step!r} is missing")
+    return found
+
+
+def _follow(owner: Any, step: Any) -> Any:
+    if type(step) is str:
+        if type(owner) is types.FunctionType and step in ("__closure__", "__defaults__"):
+            return getattr(owner, step)
+        found = _namespace(owner).get(step, MISSING)
+        return _in_slots(owner).get(step, MISSING) if found is MISSING else found
+    if is_a(owner, dict):
+        if len(step) == 1:
+            return dict.get(owner, step[0], MISSING)
+        return next((v for key, v in dict.items(owner) if key_step(key) == step), MISSING)
+    items = gc.get_referents(owner) if type(owner) is types.CellType else ()
+    if is_a(owner, (list, tuple, deque)):
+        items = list(owner)
+    return items[step[0]] if step[0] < len(items) else MISSING
+
+
+def key_step(key: Any) -> tuple[Any, ...] | None:
+    """The step to a dict's entry, if the other process can tell which entry is meant."""
+    if type(key) in (str, int) or key is None:
+        return (key,)
+    if is_a(key, type):
+        return qualified(key), "class"
+    return (repr(key), "member") if is_a(key, enum.Enum) else None
+
+
+def label(item: Any) -> str:
+    """Tells a list's instances of one class apart, since imports may add them in another order."""
+    if type(item) in ATOMS or is_a(item, CODE):
+        return ""
+    return next((value for value in attributes(item).values() if type(value) is str), "")[:100]
 
 
 def spelled(place: Place) -> str:
-    steps = (f"[{s[0]!r}]" if type(s) is tuple else f".{s}" for s in place[1:] if s != NAMESPACE)
-    return str(place[0]) + "".join(steps)
+    shown = (step for step in place[1:] if step not in _BY_LAST_STEP)
+    return str(place[0]) + "".join(f"[{s[0]!r}]" if type(s) is tuple else f".{s}" for s in shown)
 
 
-def _own_classes(name: str, members: dict[str, Any]) -> Iterator[tuple[Place, type]]:
-    for key, value in list(members.items()):
-        open_class = is_a(value, type) and not value.__flags__ & _IMMUTABLE_TYPE
-        if open_class and defining_module(value) == name and not issubclass(value, enum.Enum):
-            yield (name, key), value
+def slots_of(cls: type) -> dict[str, Any]:
+    owners = (vars(base) for base in cls.__mro__[::-1] if "__slots__" in vars(base))
+    members = (pair for owner in owners for pair in owner.items())
+    return {name: slot for name, slot in members if type(slot) is types.MemberDescriptorType}
 
 
-def _places_in(place: Place, value: Any) -> Iterator[Place]:
-    if type(value) is dict and "__builtins__" in value:  # It is some module's globals.
-        return
-    if is_a(value, (dict, *_SEQUENCES, contextvars.ContextVar)):
-        yield place
-    # Of the standard library's objects, such as loggers and queues, only these merely hold values.
-    foreign = package(defining_module(value)) not in sys.stdlib_module_names
-    holds = is_a(value, (threading.local, types.SimpleNamespace)) or (foreign and attributes(value))
-    if holds and not is_a(value, _CODE) and not is_users(value):
-        yield (*place, NAMESPACE)
+def _in_slots(owner: Any) -> dict[str, Any]:
+    held = {}
+    for name, slot in slots_of(type(owner)).items():
+        with contextlib.suppress(AttributeError, TypeError):
+            held[name] = slot.__get__(owner)
+    return held
 
 
 def _namespace(owner: Any) -> dict[str, Any]:
@@ -229,22 +327,18 @@ def _namespace(owner: Any) -> dict[str, Any]:
     return module_dict(owner) if is_a(owner, types.ModuleType) else attributes(owner)
 
 
-def _is_state(name: Any, value: Any) -> bool:
+def is_state(name: Any, value: Any) -> bool:
     """Code is left to `patches.py`, and whatever each process makes for itself is left out."""
-    if (
-        is_a(value, (*_CODE[:-1], types.MethodType, io.IOBase, threading.Thread))
-        or type(name) is not str
-        or name.endswith("__")
+    if type(value) is types.FunctionType:
+        return False
+    if type(name) is not str or name.endswith("__") or name == "_abc_impl":
+        return False
+    if type(value) not in ATOMS and (
+        is_a(value, (*CODE, types.MethodType, io.IOBase, threading.Thread))
+        or any("__get__" in vars(base) for base in type(value).__mro__[:-1])
     ):
         return False
-    if type(value) in ATOMS:
-        return not (
-            per_process.is_cache(name)
-            or per_process.is_handle(name, value)
-            or per_process.is_progress(name, value)
-        )
-    is_descriptor = any("__get__" in vars(base) for base in type(value).__mro__[:-1])
-    return not (is_descriptor or per_process.is_cache(name) or name == "_abc_impl")
+    return not per_process.stays(name, value)
 
 
 def _names_users_code(value: Any) -> bool:
@@ -258,8 +352,12 @@ def _identity(key: Any) -> Any:
 
 
 def _print(value: Any, depth: int = 0) -> Any:
+    if type(value) is str or type(value) is float:
+        return value
     if type(value) is tuple and depth < 2:
         return [_print(item, depth + 1) for item in value[:16]]
+    if type(value) is weakref.ref:
+        return label(value()), fingerprint(value())
     if type(value) is int and value == os.getpid() and depth:
         return "this process"
     return value.name if is_a(value, enum.Enum) else fingerprint(value)

@@ -13,13 +13,8 @@ from typing import Any
 
 from ipycudaguard.introspection import ATOMS, defining_module, is_a, module_dict, package
 from ipycudaguard.state.containers import Inline
-from ipycudaguard.state.modules.holders import (
-    Change,
-    Holder,
-    ModuleState,
-    Place,
-    holder_at,
-)
+from ipycudaguard.state.modules.holders import Change, Holder, Place, holder_at, target_at
+from ipycudaguard.state.modules.module_state import ModuleState, Read
 from ipycudaguard.state.modules.provenance import COMPILER, is_generated, is_user_module
 from ipycudaguard.state.modules.watcher import loaded_modules
 
@@ -36,9 +31,13 @@ _LEFT_OUT = (
     *("ipywidgets", "traitlets", "tqdm", "matplotlib_inline", "matplotlib.pyplot"),
     *("matplotlib.backends", "psutil", "xxhash", "typing_extensions"),
 )
+# The standard library's registries. `standard_settings.py` carries the rest of its state.
+_STANDARD = ("calendar", "mimetypes", "shutil", "urllib.request", "xml.etree.ElementTree")
 
 
 def _is_library(name: str) -> bool:
+    if name in _STANDARD:
+        return True
     left_out = f"{name}.".startswith(tuple(f"{start}." for start in _LEFT_OUT))
     own = is_user_module(name) or is_generated(name)
     return not (left_out or own or package(name) in sys.stdlib_module_names)
@@ -67,6 +66,10 @@ class LibraryState:
             self._uses.pop(package(name), None)
         return new
 
+    def all_modules(self) -> list[str]:
+        self.new_modules()
+        return [name for names in self._by_package.values() for name in names]
+
     def modules_of(self, reached: Iterable[str]) -> list[str]:
         """The modules of the packages that these belong to, and of the packages that those use."""
         self.new_modules()
@@ -80,11 +83,11 @@ class LibraryState:
         return [module for name in packages for module in self._by_package[name]]
 
     def current(self, names: Iterable[str]) -> dict[str, ModuleState]:
-        found = {}
+        found, read = {}, Read()
         for name in filter(sys.modules.__contains__, names):
             module, state = sys.modules[name], self._states.get(name)
             if not (state and state.module is module and state.is_current()):
-                self._states[name] = state = ModuleState(module, package(name) in _CORE)
+                self._states[name] = state = ModuleState(module, package(name) in _CORE, read)
             found[name] = state
         return found
 
@@ -130,7 +133,8 @@ class LibraryState:
     def changes(self) -> Changes:
         stale = [state for state in self._watched.values() if not state.is_current()]
         holders = (pair for state in stale for pair in state.holders.items())
-        return {place: change for place, holder in holders if (change := holder.change_since())}
+        changed = ((place, h, change) for place, h in holders if (change := h.change_since()))
+        return {place: change for place, holder, change in changed if _is_at(place, holder)}
 
     def will_undo(self, changes: Changes) -> None:
         """These hold the cell's objects. The kernel sends them again when a cell needs them."""
@@ -145,6 +149,13 @@ class LibraryState:
                 holder.apply(change)
         watched, self._watched = self._watched, {}
         self.current(watched)  # The old views of them hold the cell's objects too.
+
+
+def _is_at(place: Place, holder: Holder) -> bool:
+    """A holder that has been moved or replaced goes with the change to what contained it."""
+    with contextlib.suppress(LookupError):
+        return target_at(place) is holder.target
+    return False
 
 
 def _used_by(module: str) -> set[str]:

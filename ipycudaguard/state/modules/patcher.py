@@ -1,15 +1,13 @@
 """The worker's modules: compared with the kernel's, patched for one cell, then put back."""
 
-import builtins
 import contextlib
-import importlib.util
+import importlib
 import sys
-import types
 from typing import Any
 
 from ipycudaguard.introspection import MISSING
 from ipycudaguard.report.messages import note
-from ipycudaguard.state.modules import patches
+from ipycudaguard.state.modules import patches, top_level
 from ipycudaguard.state.modules.comparison import Differences
 from ipycudaguard.state.modules.library_state import LibraryState
 from ipycudaguard.state.modules.provenance import is_user_module
@@ -36,10 +34,13 @@ class ModulePatcher:
     def compare(self, digests: dict[str, int], files: dict[str, str]) -> Differences:
         """Import what the kernel has, and describe the modules that then differ from its own."""
         missing = [name for name in digests if name not in sys.modules]
-        import_quietly(missing)
-        for name, path in files.items():
-            if name not in sys.modules:
-                _load_user_module(name, path)
+        import_quietly([name for name in missing if name not in files])
+        if unloaded := {name: path for name, path in files.items() if name not in sys.modules}:
+            with top_level.without_effects():
+                import_quietly(list(unloaded))
+                for name, path in unloaded.items():
+                    if name not in sys.modules:
+                        top_level.load(name, path)
         self._theirs |= digests
         if missing:
             fresh = [name for name in self.watcher.stale() if not self._is_patched(name)]
@@ -114,17 +115,6 @@ class ModulePatcher:
 def _same(one: Any, other: Any) -> bool:
     # A property may make an equal number anew at each read.
     return one is other or ((mark := fingerprint(one))[0] == "atom" and mark == fingerprint(other))
-
-
-def _load_user_module(name: str, path: str) -> None:
-    """Load a module that `import` cannot. If its file is broken, the kernel's copy fills it."""
-    spec = importlib.util.spec_from_file_location(name, path)
-    module = importlib.util.module_from_spec(spec) if spec else types.ModuleType(name)
-    sys.modules[name], module.__file__ = module, path
-    vars(module)["__builtins__"] = vars(builtins)
-    with contextlib.suppress(Exception, SystemExit):
-        assert spec and spec.loader
-        spec.loader.exec_module(module)
 
 
 def import_quietly(modules: list[str]) -> None:

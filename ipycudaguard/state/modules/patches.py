@@ -23,8 +23,10 @@ from ipycudaguard.state.modules.provenance import (
 )
 from ipycudaguard.state.modules.resolver import CONTAINERS, Resolver, is_state
 from ipycudaguard.state.modules.watcher import Fingerprint, ModuleSnapshot, Path, fingerprint, peek
+from ipycudaguard.state.reach import Mentions, mentions
 
 _SETTER = re.compile(r"(set|enable|disable|use)_")
+_IMPORTERS = frozenset({"import_module", "__import__"})
 _MUTATORS = set("add append clear discard extend insert pop remove setdefault update".split())
 
 
@@ -49,7 +51,10 @@ def is_patch(module: ModuleSnapshot, path: Path, value: Any, other: Fingerprint 
     if path[-1].startswith(COMPILER_GLOBALS) and path[-1] != "__import__":
         return False
     if is_user_module(path[0]):
-        return not (is_a(value, types.ModuleType) or (value is MISSING and _is_module(other)))
+        if is_a(value, types.ModuleType):  # An import binds a package's own modules by itself.
+            is_own = module_dict(value).get("__name__") == ".".join(path)
+            return not (is_own or _is_module(other))
+        return not (value is MISSING and _is_module(other))
     if value is MISSING:
         return other is not None and by_user(other)
     sort, origin, _ = mine = fingerprint(value)
@@ -89,7 +94,39 @@ def user_imports(name: str) -> list[str]:
             other = value.__name__ if is_a(value, types.ModuleType) else defining_module(value)
             if other not in found and is_user_module(other):
                 found.append(other)
+        found += [other for other in _imported_later(module) if other not in found]
     return found
+
+
+def _imported_later(module: str) -> list[str]:
+    """The user's modules that a module's functions import, and so may share with the notebook."""
+    members = module_dict(sys.modules[module])
+    classes = (v for v in members.values() if is_a(v, type) and defining_module(v) == module)
+    values = [*members.values(), *(value for cls in classes for value in vars(cls).values())]
+    unwrapped = (v.__func__ if type(v) in (staticmethod, classmethod) else v for v in values)
+    functions = (v for v in unwrapped if type(v) is types.FunctionType and v.__globals__ is members)
+    found = [mentions(function.__code__) for function in functions]
+    return imported_by(found, str(members.get("__package__") or ""))
+
+
+def imported_by(code: list[Mentions], home: str = "") -> list[str]:
+    """The user's modules that this code may import. `home` is the package that it lies in."""
+    by_name = any(not _IMPORTERS.isdisjoint(found.read | found.attributes) for found in code)
+    names = {name for found in code for name in found.imports}
+    names |= {f"{home}.{name}".rstrip(".") for name in names if home}  # It may be relative.
+    if not (by_name or names):
+        return []
+    packages = set(map(package, names))
+    return [
+        loaded
+        for loaded in list(sys.modules)
+        if (by_name or (package(loaded) in packages and any(_related(loaded, n) for n in names)))
+        and is_user_module(loaded)
+    ]
+
+
+def _related(one: str, other: str) -> bool:
+    return f"{one}.".startswith(f"{other}.") or other.startswith(f"{one}.")
 
 
 def state_slots(slots: Iterable[tuple[Path, Any]]) -> list[Path]:

@@ -35,7 +35,7 @@ def _is_large(folder: Path) -> bool:
 
 
 @functools.cache
-def _is_own_file(path: str, module_name: str) -> bool:
+def is_own_file(path: str, module_name: str) -> bool:
     if not path.endswith(".py") or is_installed(path):
         return False
     depth = module_name.count(".") + path.endswith("__init__.py")
@@ -50,7 +50,7 @@ def is_user_module(module_name: str) -> bool:
     """Whether the module is the user's own, whose globals count as the notebook's state."""
     path = _file(module_name)
     own_code = package(module_name) not in PROCESS_PACKAGES
-    return bool(path and own_code and _is_own_file(path, module_name))
+    return bool(path and own_code and is_own_file(path, module_name))
 
 
 def is_generated(module_name: str) -> bool:

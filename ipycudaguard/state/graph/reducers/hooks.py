@@ -42,7 +42,9 @@ def reducer_for(cls: type) -> Reducer:
     raw = plain(cls)
     if raw is by_hooks and hasattr(cls, "__next__"):
         return _iterator
-    if raw is by_hooks or native_base(cls) is not object:
+    if raw is by_hooks:
+        return _trusting if layout(cls).dictionary else raw
+    if native_base(cls) is not object:
         return raw
     if not _LOSSY_HOOKS.isdisjoint(map(qualified, cls.__mro__)):
         return raw
@@ -70,8 +72,10 @@ def reducer_for(cls: type) -> Reducer:
                 ):
                     raise
             else:
-                if exact or encoder.is_asking:
+                if encoder.is_asking or (exact and (standard or cls in copyreg.dispatch_table)):
                     return described
+                if exact:
+                    return _with_visible(value, described, encoder)
                 parts = where.by_name(value)  # A hook may have loaded what was lazy.
                 if checked := _checked(value, parts, described, encoder, crossed is HOOKED):
                     return checked
@@ -86,6 +90,34 @@ def _iterator(value: object, encoder: EncoderView) -> Description:
     if encoder.table.stays:  # Its hook can make a new one, but not move the original on.
         raise Unmovable
     return by_hooks(value, encoder)
+
+
+def _trusting(value: object, encoder: EncoderView) -> Description:
+    described = by_hooks(value, encoder)
+    return described if encoder.is_asking else _with_visible(value, described, encoder)
+
+
+def _with_visible(value: object, described: Description, encoder: EncoderView) -> Description:
+    """Adds what a hook leaves out of the attributes that a user can have set or read.
+
+    Only the hook can rebuild a native object or find a shared one. The private objects that it
+    leaves out may be tied to that one object, so they are its own business.
+    """
+    if described.kind is not HOOKED or not described.content or not attributes(value):
+        return described
+    dropped = {
+        name: part
+        for name, part in _dropped(attributes(value), described.content[0], []).items()
+        if type(name) is str
+        and (type(part) in ATOMS or not name.startswith("_") or is_users(value))
+        and not per_process.stays(name, part)
+    }
+    if not dropped:
+        return described
+    carried = {name: part for name, part in dropped.items() if moves_whole(part, encoder, 2)}
+    needed = Inline(name for name in dropped if name not in carried)
+    rest = Inline((*pairs(carried), needed, Inline()))
+    return Description(HOOKED, described.args, (*described.content, rest))
 
 
 def _is_plain(part: object, encoder: EncoderView) -> bool:
@@ -104,9 +136,9 @@ def _checked(
     if described.kind is not HOOKED or not described.content:
         return described
     (function, args, *_), state = described.args, described.content[0]
-    # Any other function may look up an object that exists, whose attributes are not ours to set.
+    # Any other function may look up an object that exists, which its attributes alone would not.
     if function is not type(value) and getattr(function, "__name__", "") not in _MAKES_NEW:
-        return described
+        return _with_visible(value, described, encoder)
     dropped = _dropped(parts, state, args)
     handles = [name for name, part in dropped.items() if per_process.is_handle(name, part)]
     stuck = {name: part for name, part in dropped.items() if not moves_whole(part, encoder, 2)}
