@@ -19,6 +19,7 @@ from ipycudaguard.report.messages import note
 from ipycudaguard.session import (
     health,
     history_replay,
+    idle,
     memory,
     recovery,
     scanning,
@@ -31,6 +32,7 @@ from ipycudaguard.session.history_replay import Choices
 from ipycudaguard.session.options import Options, ReplayMode
 from ipycudaguard.session.replay import CellReplay, needs_history
 from ipycudaguard.session.session import Session
+from ipycudaguard.session.standby import Standby
 
 _MODES = {
     None: "only the cells that start with %%cudaguard",
@@ -45,8 +47,25 @@ class Commands:
     def __init__(self, shell: Any, history: list[Entry], protection: Callable[[], str]) -> None:
         self.shell, self.history, self._describe_protection = shell, history, protection
         self.session = Session(shell, history, self)
+        self._standby, self._idle = (
+            Standby(self.session.pool, shell),
+            idle.IdleWatch(self.session.pool),
+        )
         # The report whose own button has started the replay that is running.
         self._pressed: Report | None = None
+
+    def configure(self, options: Options, idle_timeout: float, start_timeout: float) -> None:
+        pool = self.session.pool
+        pool.options, pool.idle_timeout, pool.start_timeout = options, idle_timeout, start_timeout
+
+    def expect_guard(self) -> None:
+        """There is a sign that a guarded cell will come."""
+        self._standby.is_wanted = True
+        self._standby.resume()
+
+    def close(self) -> None:
+        self._standby.stop()
+        self.session.close()
 
     def report(self, report: Report, failure: Failure | None) -> None:
         if self._pressed and failure:
@@ -76,6 +95,7 @@ class Commands:
 
     def guard(self, source: Source, options: Options) -> BaseException | None:
         if not options.inline:
+            self._standby.is_wanted = True
             return self.session.run(source, options)
         # Under another magic, or called as a function.
         result = types.SimpleNamespace(error_in_exec=None, error_before_exec=None)
@@ -113,6 +133,9 @@ class Commands:
                 show_memory(memory.cards(session))
             elif asked.command == "free":
                 show_notice(memory.free(session))
+            elif asked.command == "stop":
+                self._standby.stop()
+                show_notice(idle.stop(session.pool))
             elif asked.command == "recover":
                 show_notice(recovery.recover(session, self._file(asked), options))
             elif asked.command == "restore":
@@ -163,8 +186,18 @@ class Commands:
             session.discard("The kernel's CUDA context has died.")
             text = survivors.death_notice(session, error, is_about_device(entry.message))
             show_notice(text, ("replay-history", "recover"))
-        session.after_cell()
+        self.tend_worker()
         session.entry = None
+
+    def tend_worker(self) -> None:
+        """A cell, or a button's replay, has ended."""
+        session = self.session
+        session.after_cell()
+        said, session.pool.notes = session.pool.notes, []
+        session.say(said)
+        if not session.death:
+            session.say(self._idle.after_cell())
+            self._standby.resume()
 
     def _file(self, asked: argparse.Namespace) -> Path:
         return Path(asked.path or recovery.default_path(self.shell)).expanduser().absolute()
@@ -217,7 +250,7 @@ class _Buttons:
             error = CellReplay(self.session, self.failure, mode).run()
         if error and not isinstance(error, GuardError):
             print(error or type(error).__name__, file=sys.stderr)
-        self.session.after_cell()
+        self.commands.tend_worker()
 
     def keep(self) -> str:
         return self._answer(self.session.keep)

@@ -11,13 +11,14 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import psutil
 
 from ipycudaguard.process.channel import Channel, Disconnected
-from ipycudaguard.process.template import python_command
+from ipycudaguard.process.safe_imports import Status
+from ipycudaguard.process.template import python_command, with_hash_seed
 from ipycudaguard.protocol.to_worker import Descriptors, Hello, Reap, StartWorker
 
 _TICK = 0.1
@@ -44,12 +45,14 @@ class Template:
         self.control = Channel(os.dup(self.socket.fileno()))
         lifeline, self._lifeline = os.pipe()
         self._log = private_file(in_memory=False)
-        template = python_command("ipycudaguard.process.template", "serve", theirs.fileno())
+        self.status = Status(private_file(in_memory=False))
+        files = theirs.fileno(), self.status.fd
+        template = python_command("ipycudaguard.process.template", "serve", *files)
         with theirs, open(lifeline):
-            watched = lifeline, theirs.fileno()
             self.watchdog = subprocess.Popen(
-                python_command("ipycudaguard.process.watchdog", "watch", *watched, template),
-                pass_fds=watched,
+                python_command("ipycudaguard.process.watchdog", "watch", lifeline, files, template),
+                pass_fds=(lifeline, *files),
+                env=with_hash_seed(os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -79,6 +82,7 @@ class Template:
         self.socket.close()
         os.close(self._lifeline)
         os.close(self._log)
+        os.close(self.status.fd)
         self.watchdog.terminate()
         self.watchdog.wait()
 
@@ -102,6 +106,8 @@ class Worker:
         self.channel = Channel(ours, self._wait)
         self._pid = self.channel.post(Hello())
         self._listener: Listener | None = None
+        # It is called at each tick of a wait, and ends the wait by raising.
+        self.while_waiting: Callable[[], None] | None = None
         self._pipes: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
         out, err = map(self._pipe, ("stdout", "stderr"))
         files = Descriptors(theirs, out, err, self._crash, self.outbound, self.inbound)
@@ -122,6 +128,15 @@ class Worker:
             yield
         finally:
             self._listener = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._listener is not None
+
+    def has_replied(self) -> bool:
+        """Whether a wait for the next reply would end at once."""
+        self.relay()
+        return self.channel.connection.poll() or not self.is_alive()
 
     def await_start(self) -> None:
         if self.process is None:
@@ -200,6 +215,8 @@ class Worker:
         for fd in (channel, *self._pipes):
             poller.register(fd, select.POLLIN)
         while True:
+            if self.while_waiting:
+                self.while_waiting()
             if self._listener:
                 self._listener.on_tick(self)
             ready = dict(poller.poll(_TICK * 1000))

@@ -18,12 +18,13 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def watch(lifeline: int, control: int, command: list[str]) -> None:
+def watch(lifeline: int, handed_on: list[int], command: list[str]) -> None:
     kernel = os.getppid()
     if sys.platform == "linux":  # orphans become our children, so that we can find them
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    template = subprocess.Popen(command, pass_fds=[control])
-    os.close(control)
+    template = subprocess.Popen(command, pass_fds=handed_on)
+    for fd in handed_on:
+        os.close(fd)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         # A fork of the kernel holds the lifeline open, so the parent's pid is watched as well.

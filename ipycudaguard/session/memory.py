@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from ipycudaguard.diagnose.exceptions import forget_last_error
-from ipycudaguard.report import Memory
+from ipycudaguard.report import Memory, wording
 from ipycudaguard.report import memory as words
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import note
@@ -46,13 +46,16 @@ def free(session: Session) -> str:
         outputs += pinning
         pinning = [root.name for root in _survey(session).roots if root.kind and root.held]
     had_worker = session.pool.has_context
+    kept = session.pool.kept() if had_worker else []
     if had_worker:
         session.pool.retire()
     session.pool.libraries.forget()
     gc.collect()
     sys.modules["torch"].cuda.empty_cache()
     parts = [note("freed", size=words.size(before - health.reserved()))]
-    parts += [note("worker-ended")] * had_worker + [note("debug-lost")] * had_frames
+    parts += [note("worker-ended")] * had_worker
+    parts += [note("lost-with-worker", names=wording.names(kept))] * bool(kept)
+    parts += [note("debug-lost")] * had_frames
     if dropped := [f"`{name}`" for name in outputs if name.startswith("Out[")]:
         parts.append(note("outputs-dropped", names=", ".join(dropped)))
     parts += [note("work-dropped")] * (_HELD_WORK in outputs)

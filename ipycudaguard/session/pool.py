@@ -1,23 +1,36 @@
 """The template and the one warm worker."""
 
 import contextlib
+import math
 import os
+import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import psutil
+
 from ipycudaguard.log import log
+from ipycudaguard.process import family
+from ipycudaguard.process.channel import Disconnected
 from ipycudaguard.process.supervisor import Template, Worker
 from ipycudaguard.protocol.to_worker import (
     CompareHolders,
     CompareModules,
+    Hello,
     ShellIdentity,
     StartWorker,
     UseCards,
     WarmUp,
 )
+from ipycudaguard.report import wording
+from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.messages import note
 from ipycudaguard.session import health
 from ipycudaguard.session.options import Options
+from ipycudaguard.session.progress import Progress
 from ipycudaguard.state import settings
+from ipycudaguard.state.graph import lost
 from ipycudaguard.state.modules.comparison import Differences, ModuleComparison
 from ipycudaguard.state.modules.library_state import Baseline, LibraryState
 from ipycudaguard.state.modules.provenance import is_user_module
@@ -52,8 +65,8 @@ class PooledWorker(Worker):
         self.config, self._libraries = config, request.modules
         self.comparison = ModuleComparison(watcher, self._compare)
         self.modules = set(watcher.modules())
-        self.has_context, self.cells = False, 0
-        self._preparing: list[Callable[[], None]] = []
+        self.has_context, self.cells, self.start_timeout = False, 0, 0.0
+        self._preparing: list[Callable[[], object]] = []
         if config.cards:
             self._preparing.append(self.channel.post(UseCards(config.cards)))
 
@@ -62,17 +75,60 @@ class PooledWorker(Worker):
         self._preparing.append(self.channel.post(WarmUp(self._libraries, devices)))
         self.has_context = bool(devices)
 
-    def await_ready(self) -> None:
-        self.await_start()
-        while self._preparing:
-            self._preparing.pop(0)()
-        self.comparison.compare_libraries()
+    def ping(self) -> None:
+        self._preparing.append(self.channel.post(Hello()))
+
+    def begin_comparing(self) -> None:
+        self._preparing.append(self.comparison.compare_libraries())
+
+    def take_replies(self) -> bool:
+        """Take those that have come, without waiting. Returns whether none is outstanding."""
+        while self.process is None or self._preparing:
+            if not self.has_replied():
+                return False
+            self._take_reply()
+        return True
+
+    @property
+    def doing(self) -> str:
+        """What a worker that is not ready is busy with."""
+        said = self.template.status.read() or "starting Python"
+        return "importing the kernel's libraries" if said == "waiting" else said
+
+    def await_ready(self, progress: Progress | None = None) -> None:
+        """Raises GuardRefused if that takes too long. The worker can then be awaited again."""
+        deadline = time.monotonic() + (self.start_timeout or math.inf)
+
+        def check() -> None:
+            if progress and self.cells == 0:
+                progress.step(f"starting the worker: {self.doing}")
+            if time.monotonic() > deadline:
+                raise GuardRefused(note("slow-start", seconds=self.start_timeout, doing=self.doing))
+
+        self.while_waiting = check
+        try:
+            self._await_replies()
+            self.begin_comparing()
+            self._await_replies()
+        finally:
+            self.while_waiting = None
 
     def baseline(self, digests: dict[str, int]) -> Baseline:
         return self.channel.call(CompareHolders(digests))
 
-    def _compare(self, digests: dict[str, int], files: dict[str, str]) -> Differences:
-        return self.channel.call(CompareModules(settings.capture(settings.EARLY), digests, files))
+    def _await_replies(self) -> None:
+        while self.process is None or self._preparing:
+            self._take_reply()
+
+    def _take_reply(self) -> None:
+        if self.process is None:
+            self.await_start()
+        else:
+            self._preparing[0]()  # If the wait is cut short, the reply is still to come.
+            del self._preparing[0]
+
+    def _compare(self, digests: dict[str, int], files: dict[str, str]) -> Callable[[], Differences]:
+        return self.channel.post(CompareModules(settings.capture(settings.EARLY), digests, files))
 
 
 class Pool:
@@ -80,49 +136,122 @@ class Pool:
         self.shell, self.watcher, self.libraries = shell, ModuleWatcher(), LibraryState()
         self.template: Template | None = None
         self.worker: PooledWorker | None = None
+        # The options that the next guarded cell is likely to have, and two limits in seconds.
+        self.options, self.idle_timeout, self.start_timeout = Options(), 180.0, 300.0
+        # How often a run has taken a worker, and what the user must be told of an old one.
+        self.uses = 0
+        self.notes: list[str] = []
+        # A timer's thread may end a worker that no run has taken.
+        self.lock = threading.RLock()
+        # The tokens of the stand-ins whose workers have ended.
+        self._gone: set[str] = set()
 
-    def acquire(self, options: Options, tool: Tool | None = None) -> PooledWorker:
-        """The warm worker if it suits, else a new one."""
-        environment = {k: v for k, v in os.environ.items() if k.startswith(_READ_ONCE)}
-        cards = health.visible_cards()
-        config = WorkerConfig(
-            options.blocking, options.fork, options.memfd, tool, environment, cards
-        )
+    def acquire(
+        self, options: Options, tool: Tool | None = None, launches: bool = False
+    ) -> PooledWorker:
+        """The warm worker if it suits, else a new one. `launches` means forks that use CUDA."""
+        with self.lock:
+            self.uses += 1
+            config, worker = _config(options, tool), self.worker
+            if worker and worker.is_alive() and worker.config != config and (kept := self.kept()):
+                self.notes.append(note("worker-replaced", names=wording.names(kept)))
+            worker = self._suitable(config, launches)
+            if launches and worker.has_context:
+                self.notes.append(note("worker-cannot-launch", names=wording.names(self.kept())))
+            worker.start_timeout = self.start_timeout
+            return worker
+
+    def stand_by(self) -> PooledWorker | None:
+        """Like `acquire` for a cell like the last, unless that would lose what a worker keeps."""
+        last = self.worker and self.worker.config
+        config = _config(self.options, None)
+        if last and self.worker and self.worker.is_alive():
+            config = config._replace(blocking=last.blocking)
+            if config != last and self.kept():
+                return None
+        return self._suitable(config, launches=False)
+
+    def _suitable(self, config: WorkerConfig, launches: bool) -> PooledWorker:
         modules = self.watcher.modules()
-        if worker := self.worker:
+        if (worker := self.worker) and worker.config == config and worker.is_alive():
+            if worker.process is None and not (launches and worker.has_context):
+                return worker  # The template is busy, and learns of the new modules afterwards.
             new = modules.keys() - worker.modules
             worker.modules |= new
-            stale = options.fork and sum(not is_user_module(name) for name in new) > _HEAVY_IMPORT
-            if not stale and worker.config == config and worker.is_alive():
+            stale = config.fork and sum(not is_user_module(name) for name in new) > _HEAVY_IMPORT
+            # A cell can fork for the GPU wherever a plain one could, and where it says so.
+            touched = (launches and worker.cells > 0) or (
+                worker.has_context and (launches or not health.has_context())
+            )
+            if not (stale or touched) or self.kept():
                 return worker
-            self.retire()
-        if self.template is None or not self.template.is_alive():
-            self.close()
-            self.template = Template()
-        launcher, extra = tool or (None if options.fork else [], {})
-        extra = dict.fromkeys(settings.BLOCKING, str(int(options.blocking))) | extra
+        self.retire()
+        launcher, extra = config.tool or (None if config.fork else [], {})
+        extra = dict.fromkeys(settings.BLOCKING, str(int(config.blocking))) | extra
         early = settings.capture(settings.EARLY)
         libraries = [name for name in modules if not is_user_module(name)]
         log.debug("Starting a worker with %d modules, under %s.", len(libraries), launcher)
         request = StartWorker(early, libraries, extra, self.shell, launcher)
-        self.worker = PooledWorker(self.template, request, config, self.watcher)
+        self.worker = PooledWorker(self.living_template(), request, config, self.watcher)
         return self.worker
+
+    def living_template(self) -> Template:
+        if self.template is None or not self.template.is_alive():
+            self.close()
+            self.template = Template()
+        return self.template
 
     @property
     def has_context(self) -> bool:
         return bool(self.worker and self.worker.has_context)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.worker and self.worker.is_busy)
+
+    def kept(self) -> list[str]:
+        """The names of the objects and the processes that would end with the worker."""
+        if not (self.worker and self.worker.process and self.worker.is_alive()):
+            return []
+        stand_ins = (it for token, it in lost.waiting.items() if token not in self._gone)
+        names = [it._path.strip("`") for it in stand_ins]  # noqa: SLF001
+        with contextlib.suppress(psutil.Error):
+            commands = family.commands(self.worker.process)
+            tops = (process for process in commands if process.parent() not in commands)
+            names += [commands[process][:80] for process in tops if commands[process]]
+        return list(dict.fromkeys(names))
+
+    def give_up_context(self) -> bool:
+        """End a waiting worker that has a context and keeps nothing. Returns whether it did."""
+        with self.lock:
+            if self.is_busy or not self.has_context or self.kept():
+                return False
+            self.retire()
+            return True
+
     def retire(self) -> int | None:
         """End the worker, and return its exit status."""
-        worker, self.worker = self.worker, None
-        if worker is None:
-            return None
-        with contextlib.closing(worker):
-            log.debug("The worker ended with status %s.", status := worker.end())
-            return status
+        with self.lock:
+            worker, self.worker = self.worker, None
+            if worker is None:
+                return None
+            self._gone = set(lost.waiting)
+            with contextlib.closing(worker):
+                # One that was started ahead of its cell is not known by its process id yet.
+                if worker.process is None and worker.has_replied():
+                    with contextlib.suppress(Disconnected):
+                        worker.await_start()
+                log.debug("The worker ended with status %s.", status := worker.end())
+                return status
 
     def close(self) -> None:
         self.retire()
         if self.template:
             self.template.close()
             self.template = None
+
+
+def _config(options: Options, tool: Tool | None) -> WorkerConfig:
+    environment = {k: v for k, v in os.environ.items() if k.startswith(_READ_ONCE)}
+    cards = health.visible_cards()
+    return WorkerConfig(options.blocking, options.fork, options.memfd, tool, environment, cards)

@@ -74,6 +74,8 @@ def _worker(session: Session) -> str:
     if worker is None or not worker.is_alive():
         return "none; the next guarded cell starts one"
     if worker.process is None:
+        return "a fresh one is standing by" if worker.has_replied() else f"starting: {worker.doing}"
+    if not worker.cells:
         return "a fresh one is standing by"
     launches = "blocking" if worker.config.blocking else "asynchronous"
     cells = wording.count(worker.cells, "cell")

@@ -8,9 +8,11 @@ import { Menu } from '@lumino/widgets';
 import { ReplayButtons } from './button';
 import { isPython } from './kernel';
 import { followUpdates } from './outputs';
+import { removeSpentProgress } from './progress';
 import { recover } from './recover';
 import { addRenderer } from './renderer';
 import { type Mode, MODES, replay } from './replay';
+import { announceGuardedCells } from './standby';
 
 const ID = 'ipycudaguard:plugin';
 
@@ -57,6 +59,8 @@ function activate(
   const attach = (panel: NotebookPanel) => {
     addRenderer(panel);
     followUpdates(panel);
+    removeSpentProgress(panel);
+    announceGuardedCells(panel);
     const own = new ReplayButtons(panel, menu, () => enabled);
     buttons.add(own);
     panel.disposed.connect(() => buttons.delete(own));

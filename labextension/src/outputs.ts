@@ -19,6 +19,7 @@ export interface Facts {
   verdict?: string | null;
   passed?: boolean;
   divider?: boolean;
+  progress?: boolean;
 }
 
 export function factsOf(output: object): Facts {

@@ -76,16 +76,6 @@ def test_the_kernels_own_magics_reach_it(book):
     assert "own cell" in book.run("%%cudaguard\n%cudaguard keep").stderr
 
 
-def test_a_slow_move_shows_progress(book):
-    book.ok("""
-        import copyreg, time
-        class Slow: pass
-        copyreg.pickle(Slow, lambda slow: (time.sleep, (2.6,)))
-        slow = Slow()
-    """)
-    assert "[cudaguard] loading the variables" in book.ok("%%cudaguard\nslow;").stderr
-
-
 @pytest.mark.parametrize(
     ("cell", "stdout"),
     [

@@ -14,10 +14,12 @@ from ipycudaguard.state.modules.watcher import Fingerprint, ModuleWatcher, Path,
 Differences = dict[str, dict[Path, Fingerprint] | None]
 
 
+# It sends a question to the worker, and returns what waits for the answer.
+Ask = Callable[[dict[str, int], dict[str, str]], Callable[[], Differences]]
+
+
 class ModuleComparison:
-    def __init__(
-        self, watcher: ModuleWatcher, ask: Callable[[dict[str, int], dict[str, str]], Differences]
-    ) -> None:
+    def __init__(self, watcher: ModuleWatcher, ask: Ask) -> None:
         """`ask` takes the modules' digests, and the files of the user's own, to the worker."""
         self.watcher, self._ask_worker = watcher, ask
         self._clock = 0
@@ -25,9 +27,14 @@ class ModuleComparison:
         self._patched: dict[str, list[Path]] = {}
         self._versions: dict[str, Any] = {}
 
-    def compare_libraries(self) -> None:
+    @property
+    def is_behind(self) -> bool:
+        return self._clock != self.watcher.clock
+
+    def compare_libraries(self) -> Callable[[], None]:
+        """Ask now. The result waits for the worker's answer."""
         changed, self._clock = self.watcher.taken_since(self._clock), self.watcher.clock
-        self._ask(changed, {})
+        return self._ask(changed, {})
 
     def libraries(self) -> tuple[set[Path], list[Path]]:
         """The libraries' slots that differ, and those of them that the worker should be given."""
@@ -36,7 +43,7 @@ class ModuleComparison:
     def user_modules(self, names: list[str]) -> tuple[set[Path], list[Path]]:
         """The same for the user's modules, which the worker imports only when a cell needs them."""
         names = [name for name in names if name in self.watcher.snapshots]
-        self._ask(names, {name: module_dict(sys.modules[name])["__file__"] for name in names})
+        self._ask(names, {name: module_dict(sys.modules[name])["__file__"] for name in names})()
         differing, patched = self._collect(names)
         for name in names:
             patched += patches.state_slots(self.watcher.snapshots[name].slots())
@@ -51,9 +58,12 @@ class ModuleComparison:
         self._versions.clear()
         return said
 
-    def _ask(self, names: list[str], files: dict[str, str]) -> None:
-        digests = {name: self.watcher.snapshots[name].digest for name in names}
-        for name, theirs in self._ask_worker(digests, files).items():
+    def _ask(self, names: list[str], files: dict[str, str]) -> Callable[[], None]:
+        answer = self._ask_worker({n: self.watcher.snapshots[n].digest for n in names}, files)
+        return lambda: self._take(answer())
+
+    def _take(self, differences: Differences) -> None:
+        for name, theirs in differences.items():
             self._differing.pop(name, None)
             if theirs is None or name not in self.watcher.snapshots:
                 continue

@@ -1,0 +1,96 @@
+"""Gets a worker ready between cells, once there is a sign that a guarded cell will come.
+
+The work is done on the kernel's own thread, in slices short enough that no cell waits for them.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ipycudaguard.compat import probe
+from ipycudaguard.log import log
+from ipycudaguard.process.channel import Disconnected
+from ipycudaguard.session.pool import Pool, PooledWorker
+from ipycudaguard.state.graph.payload import no_collection
+from ipycudaguard.state.modules.provenance import is_user_module
+
+# Seconds: the pause after a cell, since another may be queued; between looks; and of one slice.
+_PAUSE, _LOOK, _SLICE = 0.1, 0.03, 0.01
+_CHUNK = 20
+
+# Each step yields whether it is waiting for another process.
+Steps = Iterator[bool]
+
+
+class Standby:
+    def __init__(self, pool: Pool, shell: Any) -> None:
+        self._pool, self._loop = pool, getattr(getattr(shell, "kernel", None), "io_loop", None)
+        self.is_wanted = False
+        self._steps: Steps | None = None
+
+    def resume(self) -> None:
+        """Start from the beginning, since a cell may have changed anything."""
+        options = self._pool.options
+        is_useful = options.fork and not options.inline and not probe.switched_off("standby")
+        self._steps = self._prepare() if self.is_wanted and is_useful else None
+        if self._steps and self._loop:
+            self._loop.add_callback(self._loop.call_later, _PAUSE, self._work, self._steps)
+
+    def stop(self) -> None:
+        self.is_wanted, self._steps = False, None
+
+    def _work(self, steps: Steps) -> None:
+        # A subshell may run a guarded cell in another thread. It calls `resume` when it is done.
+        with self._pool.lock, no_collection():
+            if steps is not self._steps or self._pool.is_busy:
+                return
+            deadline, waits = time.monotonic() + _SLICE, False
+            try:
+                while not waits and time.monotonic() < deadline:
+                    waits = next(steps)
+            except StopIteration:
+                return
+            except (Exception, Disconnected) as error:  # A guarded cell will meet it, and say so.
+                log.debug("The worker could not be prepared.", exc_info=error)
+                return
+        assert self._loop
+        self._loop.call_later(_LOOK * waits, self._work, steps)
+
+    def _prepare(self) -> Steps:
+        pool = self._pool
+        # A process that is not reading would make us wait for it to take a long message.
+        template = pool.living_template()
+        while template.is_alive() and not template.status.read():
+            yield True
+        if pool.worker and pool.worker.process is None:
+            yield from self._examine()
+            yield from self._replies(pool.worker)
+        if not (worker := pool.stand_by()):
+            return
+        yield from self._examine()
+        if worker.comparison.is_behind:
+            worker.ping()
+            yield from self._replies(worker)
+            worker.begin_comparing()
+        yield from self._replies(worker)
+
+    def _replies(self, worker: PooledWorker) -> Steps:
+        while worker is self._pool.worker and not worker.take_replies():
+            yield True
+        if worker is not self._pool.worker:
+            raise Disconnected
+
+    def _examine(self) -> Steps:
+        """Take the digests that a guarded cell compares with the worker's."""
+        watcher, libraries = self._pool.watcher, self._pool.libraries
+        for name in watcher.stale():
+            if not is_user_module(name):
+                watcher.update([name])
+                watcher.snapshots[name].digest  # noqa: B018
+                yield False
+        names = libraries.all_modules()
+        for start in range(0, len(names), _CHUNK):
+            for state in libraries.current(names[start : start + _CHUNK]).values():
+                state.digest  # noqa: B018
+            yield False
+        libraries.modules_of(names)
