@@ -68,7 +68,7 @@ def line_parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", parser_class=_Parser)
     commands.add_parser("status")
     commands.add_parser("on").add_argument("--worker", action="store_true")
-    for command in ("off", "memory", "free"):
+    for command in ("off", "memory", "free", "stop"):
         commands.add_parser(command)
     scan = commands.add_parser("scan")
     scan.add_argument("name", nargs="*")

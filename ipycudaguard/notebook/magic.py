@@ -13,6 +13,7 @@ from traitlets import Bool, Enum, Float, default
 
 from ipycudaguard.notebook.arguments import REPLAYS, cell_parser, line_parser
 from ipycudaguard.notebook.protection.switch import Protection
+from ipycudaguard.session import blank
 from ipycudaguard.session.history import Entry, Source
 from ipycudaguard.session.options import Options
 
@@ -40,6 +41,12 @@ class CudaGuard(Magics):
     blocking = Bool(True, help="Run the worker with CUDA_LAUNCH_BLOCKING=1.").tag(config=True)
     lend = Bool(False, help="Free the kernel's device copies during a cell.").tag(config=True)
     timeout = Float(None, allow_none=True, min=0, help="Seconds until a cell is killed.").tag(
+        config=True
+    )
+    idle_timeout = Float(180, min=0, help="Seconds until an idle worker's CUDA context goes.").tag(
+        config=True
+    )
+    start_timeout = Float(300, min=0, help="Seconds that a cell waits for a worker to start.").tag(
         config=True
     )
     start_method = Enum(
@@ -120,6 +127,7 @@ class CudaGuard(Magics):
                                      Find every bad row of the failed batch's dataset, or of NAME.
           %cudaguard memory          Who holds the GPU's memory now.
           %cudaguard free            Release the GPU memory that no variable of yours holds.
+          %cudaguard stop            End the worker, and give its memory back.
           %cudaguard recover [PATH]  Save the variables that survive a dead context.
           %cudaguard restore [PATH]  Bring them back after the restart.
 
@@ -148,12 +156,14 @@ class CudaGuard(Magics):
 
             self._commands = Commands(self.shell, self.history, self.protection.describe)
         self._commands.session.entry = self._entry
+        self._commands.configure(self._options(""), self.idle_timeout, self.start_timeout)
         return self._commands
 
     def before_cell(self, info: Any) -> None:
         self._depth += 1
         if self._depth > 1:  # a magic's own run_cell
             return
+        blank.mark(self.shell, self.shell.events.callbacks["pre_run_cell"][0] == self.before_cell)
         counted = info.store_history and self.shell.history_manager
         cell_id = getattr(info, "cell_id", None)
         self._entry = entry = Entry(info.raw_cell, self._next_number, cell_id)
@@ -180,6 +190,10 @@ class CudaGuard(Magics):
         shown = _on_screen(request, request["source"], request["cell_id"])
         return self.commands.failed_run(shown) is not None
 
+    def expect_guard(self) -> None:
+        """The front end calls this when it sees `%%cudaguard` in the notebook."""
+        self.commands.expect_guard()
+
     def allow_await(self, lines: list[str]) -> list[str]:
         """The shell gives a cell an event loop only if it sees an `await`, which a magic hides."""
         call = lines[0] if len(lines) == 1 and not self._depth else ""
@@ -202,6 +216,8 @@ class CudaGuard(Magics):
         self._entry.finish(error, self.shell.user_ns)
         self.protection.after_cell(self._entry)
         cuda = sys.modules.get("torch.cuda")
+        if cuda and self.protect and self._entry.is_failure and isinstance(error, Exception):
+            self.commands.expect_guard()
         if self._commands or (error and cuda and cuda.is_initialized()):
             self.commands.after_cell()
         self._entry = None
@@ -210,7 +226,7 @@ class CudaGuard(Magics):
         self.unobserve_all("protect")
         self.protection.set(False)
         if self._commands:
-            self._commands.session.close()
+            self._commands.close()
 
     def _fail_cell(self, report: Report) -> None:
         self.commands.fail_plain_cell(report, self._options("")._replace(inline=True))

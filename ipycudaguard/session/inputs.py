@@ -1,6 +1,5 @@
 """Finds the variables that a cell can reach, and packs them for the worker."""
 
-import os
 import re
 import types
 from collections.abc import Callable, Iterator
@@ -127,10 +126,8 @@ class Inputs:
             self._variable(name)
         self._deleted |= found.deleted
         self._modules |= found.imports
-        for module in sorted(found.imports):
-            for loaded in filter(is_user_module, self.resolver.watcher.modules()):
-                if f"{loaded}.".startswith(f"{module}.") or module.startswith(f"{loaded}."):
-                    self._user_module(loaded)
+        for module in patches.imported_by([found]):
+            self._user_module(module)
 
     def _variable(self, name: str) -> None:
         value = self.namespace.get(name, MISSING)
@@ -142,8 +139,6 @@ class Inputs:
         self.bindings.variables[name] = self._add(name, value)
         if self.resolver.special(value) in ("namespace", "main", "shell"):
             self._reach(Mentions(everything=True))
-        elif type(value) in (set, frozenset) and _order_depends_on_process(value):
-            self.table.note(value, "set-order")
 
     def _slots(self, paths: list[Path]) -> None:
         for path in paths:
@@ -193,8 +188,3 @@ class Inputs:
             differing, patched = self.comparison.user_modules(names)
             self.resolver.differing |= differing
             self._slots(patched)
-
-
-def _order_depends_on_process(members: set[Any]) -> bool:
-    fixed = os.environ.get("PYTHONHASHSEED", "").isdigit()
-    return len(members) > 1 and type(next(iter(members))) is str and not fixed

@@ -19,14 +19,15 @@ from ipycudaguard.report import Report, wording
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.memory import size
 from ipycudaguard.report.messages import note
-from ipycudaguard.session import capacity, cells, health
+from ipycudaguard.session import capacity, cells, health, written
 from ipycudaguard.session.inputs import Inputs
+from ipycudaguard.session.launchers import may_launch
 from ipycudaguard.session.lending import Loan
 from ipycudaguard.session.monitor import Monitor, Stop
 from ipycudaguard.session.plan import Costs
 from ipycudaguard.session.pool import Pool, PooledWorker
 from ipycudaguard.session.transaction import Transaction
-from ipycudaguard.state import settings
+from ipycudaguard.state import addresses, hashing, settings
 from ipycudaguard.state.graph import lost
 from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.payload import Payload, no_collection
@@ -59,14 +60,14 @@ class WorkerRun:
             cleanup.callback(self.pool.watcher.release_user_modules)
             worker = self._acquire(cleanup)
             try:
-                monitor.progress.step("starting the worker", delay=15)
+                monitor.progress.step("starting the worker")
                 self.pool.watcher.update(self.pool.watcher.stale())
                 try:
-                    worker.await_ready()
+                    worker.await_ready(monitor.progress)
                 except Disconnected:  # it, or the template, died while idle
                     self.pool.retire()
                     worker = self._acquire(cleanup)
-                    worker.await_ready()
+                    worker.await_ready(monitor.progress)
                 self.notes += worker.comparison.upgrades()
                 self.costs.end_part("start")
                 self._run_job(worker, targets, cleanup)
@@ -109,7 +110,8 @@ class WorkerRun:
         return Scope(self.shell.user_ns, self.plan.cells[self.monitor.position].filename)
 
     def _acquire(self, cleanup: ExitStack) -> PooledWorker:
-        worker = self.pool.acquire(self.plan.options, self.plan.tool)
+        plan, code = self.plan, cells.compiled(self.shell, self.plan.cells[-1])
+        worker = self.pool.acquire(plan.options, plan.tool, may_launch(code, self.shell.user_ns))
         cleanup.enter_context(worker.reporting_to(self.monitor))
         cleanup.enter_context(worker.channel.serving(*self.monitor.routes()))
         return worker
@@ -174,9 +176,11 @@ class WorkerRun:
         with self.monitor.interrupts.raising(), no_collection():
             progress.step("finding what the cell uses")
             inputs.gather(plan.cells[0], code, targets)
+            self.notes += hashing.notes(table, code, plan.cells[0].source)
             reached, stuck = inputs.gather_libraries(self.pool.libraries, worker.baseline)
             self.notes += [note("library-state-stays", name=name) for name in stuck]
             inputs.gather_settings(patched, self.random)
+            self.notes += addresses.notes(table, table.variables)
             capacity.check(table, plan.options.lend, worker.has_context, plan.mode == "cpu")
             self.costs.sent = table.sizes(table.owners)
             progress.step("copying the variables", self.costs.sent.total())
@@ -263,15 +267,9 @@ class WorkerRun:
             report.gpu = "lost"
         if self._used_in_kernel:
             report.notes.append(note("not-rolled-back", names=wording.names(self._used_in_kernel)))
-        if written := self.monitor.written():
-            report.notes.append(
-                note(
-                    "written",
-                    places=wording.names(written[:5]),
-                    more=" and others" * (len(written) > 5),
-                )
-            )
-        if (self._used_in_kernel or written) and self.outcome.payload:
+        files = written.notes(self.monitor, self.transaction.table.variables)
+        report.notes += files
+        if (self._used_in_kernel or files) and self.outcome.payload:
             report.notes.append(note("keep-to-match"))
         if report.kind == "device" and "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
             report.notes.append(note("mps"))

@@ -28,7 +28,10 @@ from ipycudaguard.state.modules.resolver import Resolver, specials
 
 # Older reports have turned into their static form, so nothing of them can change.
 _MOST_WATCHERS = 64
-_SAID_ONCE = ("set-order", "library-state-stays", "loader-restarts", "shared-with-others")
+_SAID_ONCE = (
+    *("set-order", "library-state-stays", "loader-restarts", "shared-with-others"),
+    *("string-hash", "own-number", "no-shared-memory"),
+)
 
 
 class Held(NamedTuple):
@@ -181,7 +184,8 @@ class Session:
 
     def fail_in_kernel(self, report: Report, failure: Failure | None) -> GuardError:
         if report.kind == "memory" and self.pool.has_context:
-            report.notes.append(note("idle-worker"))
+            ended = self.pool.give_up_context()
+            report.notes.append(note("idle-worker-ended" if ended else "idle-worker"))
         return self.fail(report, failure)
 
     def say(self, notes: Iterable[str]) -> None:

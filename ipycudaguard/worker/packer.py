@@ -6,6 +6,7 @@ from typing import Any
 from ipycudaguard.introspection import MISSING, is_a
 from ipycudaguard.protocol.to_worker import ERROR_LABEL, Outcome
 from ipycudaguard.report.messages import note
+from ipycudaguard.state import addresses
 from ipycudaguard.state.graph.changes import ChangeDetector
 from ipycudaguard.state.graph.encode import Digester
 from ipycudaguard.state.graph.library_changes import crossing
@@ -18,7 +19,7 @@ from ipycudaguard.state.modules.holders import spelled
 from ipycudaguard.state.modules.library_state import packed
 from ipycudaguard.state.modules.patcher import ModulePatcher
 from ipycudaguard.state.modules.provenance import COMPILER_GLOBALS
-from ipycudaguard.worker import residents
+from ipycudaguard.worker import residents, side_effects, views
 from ipycudaguard.worker.deferred import DeferredBytes
 
 _NOT_VARIABLES = ("__warningregistry__", "__builtins__", *COMPILER_GLOBALS)
@@ -69,6 +70,9 @@ class Packer:
         unsent = (index for index in known if index not in payload.records)
         payload.updates[:0] = [index for index in unsent if deferred.add(table, index)]
         self._note_losses(payload, sent)
+        assigned = {name: table.namespace[name] for name in self.outcome.bindings.variables}
+        self.outcome.losses += addresses.notes(table, assigned) + side_effects.notes()
+        self.outcome.losses += views.notes(table, self._updated, sent)
         return deferred
 
     def _note_losses(self, payload: Payload, sent: int) -> None:

@@ -146,7 +146,7 @@ class JobRun:
     def _load(self) -> None:
         job, table, bind = self.job, self.table, self.proxies.bind
         if job.mode == "cpu":
-            table.makers["torch.storage"] = lambda size, _: torch.UntypedStorage(size, device="cpu")
+            table.makers["torch.storage"] = lambda n, *_: torch.UntypedStorage(n, device="cpu")
             job.bindings.settings.pop(torch_settings.CURRENT_DEVICE, None)
         table.resolver.differing = job.differing
         residents.keep_only(job.residents)
@@ -156,7 +156,7 @@ class JobRun:
         bind({name: values[at] for name, at in job.bindings.variables.items()})
         late = job.bindings.setting_values(values)
         # The marks depend on the user's own reducers, and on the variables that pickle hooks read.
-        settings.apply(settings.LATE, {settings.EXTENSIONS: late.pop(settings.EXTENSIONS, {})})
+        settings.apply(settings.LATE, {n: late.pop(n) for n in settings.REDUCING if n in late})
         self.detector.mark(built)
         self.outcome.notes += self.patcher.patch(job.bindings.slot_values(values))
         settings.apply(settings.LATE, late)

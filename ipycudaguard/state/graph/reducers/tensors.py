@@ -12,7 +12,7 @@ from ipycudaguard.compat import pytorch
 from ipycudaguard.state.containers import NATIVES, Inline
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
 from ipycudaguard.state.graph.memory import CHUNK, HostMemory, Memory, Reader
-from ipycudaguard.state.graph.reducers import arrays, cuda, operators
+from ipycudaguard.state.graph.reducers import arrays, cuda, operators, placement
 from ipycudaguard.state.graph.reducers.autograd import cut, name_cut
 from ipycudaguard.state.graph.reducers.hooks import reducer_for
 from ipycudaguard.state.graph.reducers.objects import by_hooks, set_class
@@ -58,14 +58,16 @@ def _memory(storage: torch.UntypedStorage) -> Memory:
     return DeviceMemory(storage)
 
 
-def _make_storage(size: int, device: str) -> torch.UntypedStorage:
+def _make_storage(size: int, device: str, pinned: bool = False) -> torch.UntypedStorage:
     # Through the factory, which starts CUDA and honours a replay's device mapping.
-    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+    return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned).untyped_storage()
 
 
-def _resize(storage: torch.UntypedStorage, size: int) -> None:
+def _resize(storage: torch.UntypedStorage, size: int, shared: bool = False) -> None:
     if storage.nbytes() != size:
         storage.resize_(size)
+    if shared:
+        storage.share_memory_()
 
 
 def _borrow(owner: Any, offset: int, size: int) -> torch.UntypedStorage:
@@ -88,7 +90,8 @@ def _storage(storage: torch.UntypedStorage, encoder: EncoderView) -> Description
     borrows = device.type == "cpu" and not storage.resizable()
     if borrows and (shared := arrays.shared_bytes(storage, storage.data_ptr(), size, encoder)):
         return Description(BORROWED, (*shared, size))
-    return Description(STORAGE, (size, str(device)), (size,))
+    args = size, str(device), *placement.pinned(storage, encoder)
+    return Description(STORAGE, args, (size, *placement.shared(storage, encoder)))
 
 
 def _geometry(tensor: torch.Tensor) -> Inline:
