@@ -12,16 +12,22 @@ from pathlib import Path
 import pytest
 
 SIMULATOR = Path(__file__).parent / "simcuda" / "run"
+# `scripts/gpu-check` sets this to "real" or "simulated". The other kind is then never used.
+CHOSEN = os.environ.get("IPYCUDAGUARD_TEST_GPU")
 
 
 @functools.cache
 def real():
+    if CHOSEN:
+        return CHOSEN == "real"
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     return bool(shutil.which("nvidia-smi")) and not subprocess.call([sys.executable, "-c", probe])
 
 
 def _no_simulator():
     """Why the simulated GPU cannot run here, if it cannot."""
+    if CHOSEN == "real":
+        return "only the real GPU may be used"
     if sys.platform != "linux" or not shutil.which("cc"):
         return "the simulated GPU needs Linux and a C compiler"
     if not any("cu13" in need for need in importlib.metadata.requires("torch")):

@@ -118,11 +118,18 @@ def place_of(report: Report) -> tuple[object, ...]:
     return report.kind, report.op, *inner
 
 
+def is_aftermath(report: Report, earlier: list[Report]) -> bool:
+    """A process with a dead context may go on to abort, as its tensors are freed."""
+    dead = [other.rank for other in earlier if other.kind == "device"]
+    return report.signal == "SIGABRT" and report.rank in dead
+
+
 def distinct(reports: list[Report]) -> list[Report]:
     """One report for each mistake. A note names the other processes that made it."""
     groups: dict[tuple[object, ...], list[Report]] = {}
-    for report in reports:
-        groups.setdefault(place_of(report), []).append(report)
+    for position, report in enumerate(reports):
+        if not is_aftermath(report, reports[:position]):
+            groups.setdefault(place_of(report), []).append(report)
     for first, *others in groups.values():
         first.notes += list(dict.fromkeys(map(in_brief, others)))[:8]
     return [group[0] for group in groups.values()]

@@ -77,7 +77,7 @@ def explain_death(
     report = Report("crash", f"The process exited with status {returncode}", signal=name)
     log.annotate(report)
     said = _last_words(report)
-    if name in _FATAL:
+    if name in _FATAL and report.kind == "crash":  # Otherwise the log has shown a device error.
         report.headline = f"{_FATAL[name]} ({name})" + (f": {said[:200]}" if said else "")
     elif name == "SIGKILL" and out_of_memory:
         report.headline = "The system ran out of memory and killed the process (SIGKILL)"
@@ -91,7 +91,8 @@ def explain_death(
         report.native_stack = native_frames(dump)
     if asserts.is_compiled(said):
         report.headline = f"{asserts.meaning(said)} ({name})"
-    report.hints = list(ask((_bad_free, _compiled, _read_only), report, report, stack, scope))
+    if report.kind == "crash":
+        report.hints = list(ask((_bad_free, _compiled, _read_only), report, report, stack, scope))
     return report
 
 

@@ -5,8 +5,9 @@ import re
 from collections import Counter, deque
 
 from ipycudaguard.diagnose import asserts
+from ipycudaguard.diagnose.exceptions import sticky_meaning
 from ipycudaguard.report import Assert, Report
-from ipycudaguard.report.messages import REPLAY_CPU, REPLAY_TRACE, hint
+from ipycudaguard.report.messages import REPLAY_CPU, REPLAY_TRACE, hint, note
 
 _MOST_ASSERTS = 20
 _MOST_LINES = 60
@@ -22,6 +23,8 @@ _FATAL_MESSAGE = re.compile(
     r"|\*\*\* .* \*\*\*|terminate called|what\(\): |Assertion .* failed|Fatal |HSA_STATUS_ERROR"
     r"|Memory access fault by GPU|LLVM ERROR|OMP: Error|Check failed|panicked at|Cuda failure"
 )
+# How C++ tells of an exception that nothing caught, as in a destructor or in NCCL's watchdog.
+_UNCAUGHT = re.compile(r"what\(\): .{0,500}?((?:CUDA|HIP) error: [\w -]{1,200})")
 _parse = functools.lru_cache(maxsize=64)(asserts.parse)
 
 
@@ -31,6 +34,7 @@ class DeviceLog:
         self._other_asserts = 0
         self._details: dict[str, str] = {}
         self._map_lines = 0
+        self._uncaught = ""
         self._tail: deque[str] = deque(maxlen=_MOST_LINES)
         self._lines = 0
         self._partial: dict[str, str] = {}  # each stream's unfinished line
@@ -62,6 +66,8 @@ class DeviceLog:
         return rest
 
     def _lines_of(self, text: str, stream: str) -> str:
+        if uncaught := _UNCAUGHT.search(text):
+            self._uncaught = uncaught[1]
         if _FOLDED.search(text):
             text = "".join(map(self._fold, text.split("\n")))
         else:
@@ -116,6 +122,10 @@ class DeviceLog:
         if self._other_asserts:
             lines.append(f"[{self._other_asserts} lines of further asserts left out]")
         report.log = "\n".join(lines)
+        aborted = (report.kind, report.signal) == ("crash", "SIGABRT")
+        if aborted and (meaning := sticky_meaning(self._uncaught)):
+            report.kind, report.headline, report.message = "device", meaning, self._uncaught
+            report.notes.append(note("aborted-by-context"))
         if report.kind in ("device", "crash"):
             report.message = report.message or self.fatal_message
         if report.kind == "device":

@@ -16,15 +16,6 @@ from ipycudaguard.introspection import is_a
 from ipycudaguard.report import Hint, Operand, Report
 from ipycudaguard.report.messages import hint, note
 
-_STICKY = {
-    "device-side assert": "A kernel failed an assert on the GPU",
-    "illegal memory access": "A kernel read or wrote memory outside its tensors",
-    "misaligned address": "A kernel used a misaligned address",
-    "illegal instruction": "A kernel ran an illegal instruction",
-    "launch timed out": "A kernel ran too long, and the driver's watchdog stopped it",
-    "unspecified launch failure": "A kernel failed on the GPU, and the driver does not say why",
-}
-
 
 def context_error() -> BaseException | None:
     """The error that a dead context gives to every call. A process with no context has none."""
@@ -71,8 +62,8 @@ def explain_device_error(error: BaseException, scope: Scope) -> Report:
     stack = editor.renumbered(frames.places(trail, scope))
 
     sticky = exceptions.first_line(context_error() or first)
-    known = (words for text, words in _STICKY.items() if text in sticky)
-    report = Report("device", next(known, f"The GPU failed: {sticky}"), message=sticky)
+    headline = exceptions.sticky_meaning(sticky) or f"The GPU failed: {sticky}"
+    report = Report("device", headline, message=sticky)
     with pytorch.no_torch_function():
         names = add_context(report, stack, scope)
         values = line_values(stack, scope, names, tensors_only=True)

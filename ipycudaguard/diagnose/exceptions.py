@@ -14,6 +14,14 @@ _DEVICE_TEXT = re.compile(
     r"|unable to find an engine"
 )
 _NO_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|CU\w+_STATUS_\w*ALLOC\w*_FAILED")
+_STICKY = {
+    "device-side assert": "A kernel failed an assert on the GPU",
+    "illegal memory access": "A kernel read or wrote memory outside its tensors",
+    "misaligned address": "A kernel used a misaligned address",
+    "illegal instruction": "A kernel ran an illegal instruction",
+    "launch timed out": "A kernel ran too long, and the driver's watchdog stopped it",
+    "unspecified launch failure": "A kernel failed on the GPU, and the driver does not say why",
+}
 
 Shortage = Literal["memory", "exclusive"]
 
@@ -36,6 +44,11 @@ def summary(error: BaseException) -> str:
 def is_about_device(message: str) -> bool:
     """Whether a dead context can have caused an error with this text."""
     return bool(_DEVICE_TEXT.search(message))
+
+
+def sticky_meaning(message: str) -> str | None:
+    """What has killed the context, if the driver's message says that."""
+    return next((words for said, words in _STICKY.items() if said in message), None)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

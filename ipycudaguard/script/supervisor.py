@@ -78,16 +78,18 @@ class Supervisor:
 
     @property
     def _crashed(self) -> bool:
-        return any(report.kind == "crash" for report in self._reports)
+        return any(report.signal for report in self._reports)
 
     def _show_all(self, found: list[tuple[float, Report]]) -> None:
         for when, report in found:
             self._relay.drain()
-            if report.kind == "device":
+            if report.kind in ("device", "crash"):
                 self._relay.log.annotate(report)
             self._show(report, when)
 
     def _show(self, report: Report, when: float) -> None:
+        if inbox.is_aftermath(report, self._reports):
+            return
         is_first = not self._reports and launcher.is_first_to_fail()
         places = set(map(inbox.place_of, self._reports))
         is_new = is_first or bool(places and inbox.place_of(report) not in places)

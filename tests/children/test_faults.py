@@ -51,6 +51,18 @@ def test_an_assert_that_the_script_never_notices(tmp_path):
     assert (done.returncode, report.kind, report.line) == (0, "device", None)
 
 
+@pytest.mark.parametrize("kept", ["", "__import__('atexit').register([busy()].clear)\n"])
+def test_an_assert_after_which_a_destructor_aborts(tmp_path, kept):
+    """The tensor is freed as the error rises, or else as Python ends."""
+    busy = "def busy(): (x := table + 1).record_stream(torch.cuda.Stream()); return x\n"
+    launch = f"{'0' if kept else 'busy()'}, torch.ops.simcuda.lookup(table, ids)"
+    done, report = run(
+        tmp_path, busy + kept + launch, "simulated", env={"CUDA_LAUNCH_BLOCKING": "1"}
+    )
+    assert (done.returncode, report.kind) == (-signal.SIGABRT, "device")
+    assert "`lookup_kernel` failed" in report.headline and done.stderr.count("cudaguard: ") == 1
+
+
 def test_a_lack_of_memory(tmp_path):
     body = "kept = []\nwhile True: kept.append(torch.empty(50 << 20, device='cuda'))"
     done, report = run(tmp_path, body, "simulated", env={"SIMCUDA_MEMORY_MB": "1000"})

@@ -20,21 +20,52 @@ ids = torch.tensor([3, 1, 4, 1], device=device)
 LAUNCH = "lookup[(1,)](table, {ids}, out, 10, {checked})"
 
 
-def test_an_assert_in_the_worker_is_explained_and_spares_the_kernel(gpu_book):
-    gpu_book.ok("import torch\nscores = torch.ones(2, 4, device=device)")
-    gpu_book.ok("labels = torch.tensor([1, 4], device=device)")
+@pytest.fixture(scope="module")
+def asserted(running):
+    """A guarded cell that a real assert has ended, and what the kernel computed next."""
+    book = running.get("cuda")
+    book.ok("import torch\nscores = torch.ones(2, 4, device=device)")
+    book.ok("labels = torch.tensor([1, 4], device=device)")
     cell = "scores += 1\ntorch.nn.functional.cross_entropy(scores, labels)\nprint('after')"
-    failed = gpu_book.run(f"%%cudaguard --no-checks\n{cell}")
-    report = failed.report
-    assert (report["kind"], report["line"], report["gpu"]) == ("device", 3, "usable")
-    assert "n_classes" in report["asserts"][0]["condition"]
-    assert "Assertion" not in failed.stderr and failed.stdout == ""
-    operands = {t["name"]: (t["shape"], t["dtype"]) for t in report["tensors"]}
+    return book.run(f"%%cudaguard --no-checks\n{cell}"), book.run("scores.sum().item()")
+
+
+def test_an_assert_in_the_worker_spares_the_kernel(asserted):
+    failed, afterwards = asserted
+    assert (failed.report["kind"], failed.report["gpu"]) == ("device", "usable")
+    assert (afterwards.error, afterwards.result) == (None, "8.0")
+
+
+def test_the_asserts_text_is_in_the_report(asserted):
+    failed, _ = asserted
+    assert "n_classes" in failed.report["asserts"][0]["condition"]
+    assert (failed.report["line"], failed.stdout) == (3, "") and "Assertion" not in failed.stderr
+
+
+def test_shapes_are_read_in_a_dead_context(asserted):
+    operands = {t["name"]: (t["shape"], t["dtype"]) for t in asserted[0].report["tensors"]}
     assert (operands["scores"], operands["labels"]) == (([2, 4], "float32"), ([2], "int64"))
-    assert gpu_book.value("scores.sum().item()") == 8
 
 
-def test_a_triton_kernel_runs_on_both_sides(gpu_book):
+def test_a_destructor_does_not_hide_the_assert(gpu_book):
+    """These are freed as the error rises. That calls the driver, which can abort the worker."""
+    gpu_book.ok("""
+        import torch
+        def busy():
+            shared, event = torch.ones(4, device=device), torch.cuda.Event()
+            shared.record_stream(torch.cuda.Stream())
+            pinned = torch.ones(4).pin_memory()
+            shared.copy_(pinned, non_blocking=True)
+            event.record()
+            return shared, event, pinned
+        table, ids = torch.ones(4, device=device), torch.tensor([9], device=device)
+    """)
+    report = gpu_book.run("%%cudaguard --no-checks\nboth = busy(), table[ids]").report
+    assert (report["kind"], report["line"], report["gpu"]) == ("device", 2, "usable")
+    assert report["headline"] == report["asserts"][0]["meaning"]
+
+
+def test_a_triton_kernel_runs_on_both_sides(card, gpu_book):
     gpu_book.ok(TRITON)
     for step, magic in enumerate(["", "%%cudaguard\n", "", "%%cudaguard\n"]):
         done = gpu_book.ok(f"{magic}loaded = " + LAUNCH.format(ids=f"ids + {step}", checked=True))
@@ -48,7 +79,7 @@ def test_a_triton_kernel_runs_on_both_sides(gpu_book):
 @pytest.mark.parametrize(
     ("checked", "said"), [(True, "row is past the table"), (False, "outside its tensors")]
 )
-def test_a_fault_in_a_triton_kernel(gpu_book, checked, said):
+def test_a_fault_in_a_triton_kernel(card, gpu_book, checked, said):
     gpu_book.ok(TRITON + "wild = ids * 10**12")
     launch = LAUNCH.format(ids="wild", checked=checked)
     report = gpu_book.run(f"%%cudaguard\nout += 1\n{launch}\nout += 1").report
@@ -60,14 +91,14 @@ def test_a_fault_in_a_triton_kernel(gpu_book, checked, said):
 
 
 @pytest.mark.skipif(not COMPUTE_SANITIZER.available, reason="compute-sanitizer is not installed")
-def test_the_sanitizer_names_the_kernel(gpu_book):
+def test_the_sanitizer_names_the_kernel(card, gpu_book):
     gpu_book.ok(TRITON + "wild = ids * 10**12")
     gpu_book.run("%%cudaguard\n" + LAUNCH.format(ids="wild", checked=False))
     report = gpu_book.run("%cudaguard replay --sanitizer").report
     assert "Invalid __global__ read" in report["headline"] and "lookup" in report["headline"]
 
 
-def test_an_assert_in_a_compiled_kernel(gpu_book):
+def test_an_assert_in_a_compiled_kernel(card, gpu_book):
     gpu_book.ok("""
         import torch
         table, ids = torch.ones(10, 4, device=device), torch.tensor([3, 10], device=device)

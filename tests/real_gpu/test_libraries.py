@@ -18,12 +18,12 @@ print(rows.flatten().tolist())
 
 
 @pytest.mark.parametrize("magic", ["", "%%cudaguard --inline", "%%cudaguard"])
-def test_checks_step_aside_for_a_capture(gpu_book, magic):
+def test_checks_step_aside_for_a_capture(card, gpu_book, magic):
     gpu_book.ok(LOOKUP)
     assert gpu_book.ok(magic + CAPTURE).stdout == "[4.0, 2.0]\n"
 
 
-def test_a_check_in_one_thread_leaves_anothers_capture_whole(gpu_book):
+def test_a_check_in_one_thread_leaves_anothers_capture_whole(card, gpu_book):
     gpu_book.ok(LOOKUP)
     done = gpu_book.ok("""
         side, results = torch.cuda.Stream(), []
@@ -45,7 +45,7 @@ def test_a_check_in_one_thread_leaves_anothers_capture_whole(gpu_book):
     assert (done.stdout, done.stderr) == ("6.0 [3.0, 1.0]\n", "")
 
 
-def test_a_check_reads_what_its_stream_has_still_to_write(gpu_book):
+def test_a_check_reads_what_its_stream_has_still_to_write(card, gpu_book):
     gpu_book.ok(LOOKUP)
     cell = """
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -57,7 +57,7 @@ def test_a_check_reads_what_its_stream_has_still_to_write(gpu_book):
     gpu_book.ok(cell.format(-1))
 
 
-def test_a_check_before_cudnns_ctc(gpu_book):
+def test_a_check_before_cudnns_ctc(card, gpu_book):
     gpu_book.ok(LOOKUP + "scores = torch.rand(5, 1, 4, device=device).log_softmax(2)")
     loss = "F.ctc_loss(scores, torch.tensor([1, {}], dtype=torch.int32), [5], [2]).item()"
     assert gpu_book.value(loss.format(3)) > 0
@@ -96,7 +96,9 @@ NOTEBOOKS = {
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_guarded_is_plain(running, name):
+def test_guarded_is_plain(request, running, name):
+    if name in ("sparse", "timed by events"):
+        request.getfixturevalue("card")
     before, cell, shown = NOTEBOOKS[name]
     start = "import torch; torch.manual_seed(0)"
     guarded = running.assert_same("cuda", [start, before], [cell], f"print({shown})")

@@ -1,10 +1,11 @@
 """Asks a GPU what it does with the launches that the rules stop, and with those that they pass.
 
-    python tests/rules/verdicts.py [--jobs N] [PART OF AN OP'S NAME ...]
+    python tests/rules/verdicts.py [--jobs N] [--brief] [PART OF AN OP'S NAME ...]
 
 Each line gives what protection does with one launch, and what the device does without it. A
 launch that passes and then kills the context is a miss. One that is stopped, though the device
-survives it, is either a silent access outside a tensor or a false alarm.
+survives it, is either a silent access outside a tensor or a false alarm. The status is 1 if there
+is a miss, or a launch that ended its process before it was judged.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from ipycudaguard.rules.wrapping import Checks, wrapped
 from rules.examples import EXAMPLES, NEEDS_A_CARD, call, example, ones, t
 
 F = torch.nn.functional
+UNJUDGED, AGREED, SURVIVED, MISSED = range(4)
 
 
 class Stopped(Exception):
@@ -115,7 +117,7 @@ def outcome(launch):
     return "dies" if context_error() else ending
 
 
-def judge(names, taken):
+def judge(names, taken, judged, brief):
     """Take launches until one of them kills this process's context."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     while True:
@@ -127,7 +129,10 @@ def judge(names, taken):
         with wrapped(Checks(lambda fault: Stopped(), requested=False)):
             protected = outcome(launch)
         plain = "dies" if protected == "dies" else outcome(launch)
-        print(f"{protected:<8} {plain:<8} {names[position]}\n", end="", flush=True)
+        survived = protected == "stopped" and plain == "runs"
+        judged[position] = MISSED if protected == "dies" else SURVIVED if survived else AGREED
+        if judged[position] != AGREED or not brief:
+            print(f"{protected:<8} {plain:<8} {names[position]}\n", end="", flush=True)
         if plain == "dies":
             break
     os._exit(0)
@@ -139,16 +144,27 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", default=[""])
     parser.add_argument("--jobs", type=int, default=4)
+    parser.add_argument("--brief", action="store_true", help="leave out the launches that agree")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     names = [name for name in LAUNCHES if any(part in name for part in options.only)]
     forks = multiprocessing.get_context("fork")
     taken, children = forks.Value("i", 0), 0
+    judged = forks.Array("b", len(names), lock=False)
+    print(f"{'checked':<8} {'plain':<8} launch", flush=True)
     while children or taken.value < len(names):
         if children < options.jobs and taken.value < len(names):
             if not os.fork():
-                judge(names, taken)
+                judge(names, taken, judged, options.brief)
             children += 1
         else:
             os.wait()
             children -= 1
+    for name in (name for name, verdict in zip(names, judged, strict=True) if verdict == UNJUDGED):
+        print(f"{'crashes':<17} {name}")
+    count = list(judged).count
+    print(
+        f"Of {len(names)} launches, {count(AGREED)} agree, {count(MISSED)} are missed, "
+        f"{count(UNJUDGED)} crash, and {count(SURVIVED)} are stopped though the device survives."
+    )
+    sys.exit(not names or count(MISSED) + count(UNJUDGED) > 0)
