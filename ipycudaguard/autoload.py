@@ -16,10 +16,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 _EXTENSION = "ipycudaguard"
+# A guarded cell and `python -m ipycudaguard` set this variable for the processes that they start.
+INBOX = "IPYCUDAGUARD_INBOX"
 
 
 def install() -> None:
     _shell_watcher.start()
+    if INBOX in os.environ:
+        __import__(f"{_EXTENSION}.children.startup", fromlist=["start"]).start()
 
 
 class ImportWatcher:
