@@ -4,11 +4,12 @@ import abc
 import contextlib
 import ctypes
 import functools
+import marshal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from ipycudaguard.compat import probe
@@ -52,6 +53,20 @@ def initialise_abc(cls: type) -> None:
 def virtual_subclasses(cls: type) -> tuple[type, ...]:
     registered = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
     return tuple(filter(None, (reference() for reference in registered)))
+
+
+def code_bytes(code: CodeType) -> bytes:
+    """The same bytes for the same code in any process, which only marshal's version 2 gives."""
+    return marshal.dumps(_without_slices(code), 2)
+
+
+def _without_slices(constant: Any) -> Any:
+    """Python 3.14 has slices among its constants, and marshal's version 2 has no form for them."""
+    if type(constant) is CodeType:
+        return constant.replace(co_consts=_without_slices(constant.co_consts))
+    if type(constant) is slice:
+        return "slice", constant.start, constant.stop, constant.step
+    return tuple(map(_without_slices, constant)) if type(constant) is tuple else constant
 
 
 def dict_version(mapping: dict[Any, Any]) -> ctypes.c_uint64:

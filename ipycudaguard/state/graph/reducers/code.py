@@ -15,11 +15,12 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from ipycudaguard.compat import cpython, ipython
+from ipycudaguard.compat import cpython, ipython, lazy_types
 from ipycudaguard.diagnose import decorator
-from ipycudaguard.introspection import defining_module, module_dict
+from ipycudaguard.introspection import MISSING, defining_module, module_dict
 from ipycudaguard.state.containers import NATIVES, Inline
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
+from ipycudaguard.state.graph.reducers import type_parameters  # noqa: F401 (it registers)
 from ipycudaguard.state.graph.reducers.containers import with_addresses
 from ipycudaguard.state.graph.reducers.objects import (
     HOOKED,
@@ -34,6 +35,7 @@ from ipycudaguard.state.modules.provenance import is_users
 _FUNCTION_FIELDS = (
     *("__code__", "__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
+    *(["__type_params__"] if sys.version_info >= (3, 12) else []),
 )
 
 
@@ -67,8 +69,16 @@ def _make_function(code: types.CodeType, scope: dict[str, Any], cells: list[Any]
 
 
 def _fill_function(function: Any, *content: Any) -> None:
-    for name, value in zip(_FUNCTION_FIELDS, content, strict=True):
-        setattr(function, name, value)
+    # A recovery file of the first release has no type parameters.
+    for name, value in zip(_FUNCTION_FIELDS, content, strict=False):
+        is_lazy = name == "__annotations__" and callable(value)
+        setattr(function, "__annotate__" if is_lazy else name, value)
+
+
+def _field(function: types.FunctionType, name: str) -> Any:
+    if name == "__annotations__":
+        return lazy_types.annotations(function)
+    return getattr(function, name)
 
 
 def _compiler_of(function: types.FunctionType) -> Any:
@@ -92,7 +102,7 @@ def _function(function: types.FunctionType, encoder: EncoderView) -> Description
         made_from = (decorator.decorated, Inline((held["function"], held["context"])))
         return Description(HOOKED, made_from, (vars(function), None, None, None))
     args = (function.__code__, function.__globals__, Inline(function.__closure__ or ()))
-    fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+    fields = {name: _field(function, name) for name in _FUNCTION_FIELDS}
     # A callback may hold, as a default, the `id()` that keys its object in some dict.
     if (defaults := function.__defaults__) and (
         marked := with_addresses([defaults], encoder)[0]
@@ -101,8 +111,10 @@ def _function(function: types.FunctionType, encoder: EncoderView) -> Description
     return Description(FUNCTION, args, list(fields.values()))
 
 
-def _fill_cell(cell: types.CellType, held: list[Any]) -> None:
-    if held:
+def _fill_cell(cell: types.CellType, held: list[Any], is_namespace: bool = False) -> None:
+    if is_namespace:
+        cell.cell_contents = lazy_types.namespace_of(*held)
+    elif held:
         (cell.cell_contents,) = held
     else:
         del cell.cell_contents
@@ -114,9 +126,12 @@ CELL = Kind("cell", types.CellType, _fill_cell)
 @reduces(types.CellType)
 def _cell(cell: types.CellType, encoder: EncoderView) -> Description:
     try:
-        return Description(CELL, (), (Inline([cell.cell_contents]),))
+        held = cell.cell_contents
     except ValueError:
         return Description(CELL, (), (Inline(),))
+    if (owner := lazy_types.class_with_namespace(held)) is not None:
+        return Description(CELL, (), (Inline([owner]), True))
+    return Description(CELL, (), (Inline([held]),))
 
 
 @contextlib.contextmanager
@@ -173,7 +188,8 @@ def _fill_class(cls: type, names: list[str], values: list[Any], virtual: list[ty
     for name in present.keys() - names - {"__doc__"}:
         builder.__delattr__(cls, name)
     for name, value in zip(names, values, strict=True):
-        if name not in present or present[name] is not value:
+        # From Python 3.13 on, setting `__module__` deletes `__firstlineno__`, which follows it.
+        if vars(cls).get(name, MISSING) is not value:
             builder.__setattr__(cls, name, value)
     for other in virtual:
         abc.ABCMeta.register(cls, other)  # type: ignore[arg-type]
@@ -186,6 +202,7 @@ CLASS = Kind("class", _make_class, _fill_class, loose=1)
 def _class(cls: type, encoder: EncoderView) -> Description:
     if native_base(cls) is cls:
         raise Unmovable
+    lazy_types.namespace_of(cls)  # This spares a search for the class when its cell is met.
     slots = None
     if "__slots__" in vars(cls):
         slots = Inline(sorted(own_slots(cls)))
@@ -252,21 +269,6 @@ def _cached(wrapper: Any, encoder: EncoderView) -> Description:
     options = wrapper.cache_parameters()
     args = (wrapper.__wrapped__, options["maxsize"], options["typed"])
     return Description(CACHED, args, (vars(wrapper),))
-
-
-def _make_type_variable(name: str, constraints: list[Any], bound: Any, *variance: bool) -> Any:
-    make: Any = typing.TypeVar
-    return make(name, *constraints, bound=bound, covariant=variance[0], contravariant=variance[1])
-
-
-TYPE_VARIABLE = Kind("type variable", _make_type_variable)
-
-
-@reduces(typing.TypeVar)
-def _type_variable(value: typing.TypeVar, encoder: EncoderView) -> Description:
-    limits = Inline(value.__constraints__), value.__bound__
-    variance = value.__covariant__, value.__contravariant__
-    return Description(TYPE_VARIABLE, (value.__name__, *limits, *variance))
 
 
 def _fill_module(module: types.ModuleType, names: list[str], values: list[Any]) -> None:
