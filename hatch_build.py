@@ -11,11 +11,19 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PREBUILT = "labextension/prebuilt"
 INSTALLED = "share/jupyter/labextensions/ipycudaguard"
-NO_NODE = """
-Building ipycudaguard from its source needs Node.js 20 or later, and npm was not found.
-Install Node.js, or install a wheel, which needs none. Or set IPYCUDAGUARD_NO_LABEXTENSION=1 to
-go without the JupyterLab extension: the magic and its reports work, with no Replay button.
-"""
+NO_NODE = (
+    "ipycudaguard is built without its JupyterLab extension, which needs Node.js {} or later and "
+    "npm. Protection, the magics and the reports work. Failed cells get no Replay button."
+)
+OLDEST_NODE = 20
+
+
+def _node_version() -> int:
+    """The major version, or 0 if Node.js or npm is missing."""
+    if not (shutil.which("node") and shutil.which("npm")):
+        return 0
+    shown = subprocess.run(["node", "--version"], capture_output=True, text=True, check=True)
+    return int(shown.stdout.lstrip("v").partition(".")[0])
 
 
 class BuiltFiles(BuildHookInterface):
@@ -35,6 +43,11 @@ class BuiltFiles(BuildHookInterface):
         root = Path(self.root)
         # A source archive holds the built extension. In a checkout, one left there may be stale.
         if not ((root / "PKG-INFO").exists() and (root / PREBUILT).exists()):
+            if _node_version() < OLDEST_NODE:
+                if self.target_name == "sdist":  # Whoever installs it would lack the button.
+                    raise SystemExit(f"A source archive needs Node.js {OLDEST_NODE} and npm.")
+                self.app.display_warning(NO_NODE.format(OLDEST_NODE))
+                return
             self._build(root)
         if self.target_name == "sdist":
             build_data["artifacts"].append(f"/{PREBUILT}")
@@ -43,14 +56,11 @@ class BuiltFiles(BuildHookInterface):
             build_data["shared_data"]["labextension/install.json"] = f"{INSTALLED}/install.json"
 
     def _build(self, root: Path) -> None:
-        npm = shutil.which("npm")
-        if npm is None:
-            raise SystemExit(NO_NODE)
         marker = root / "node_modules" / ".package-lock.json"
         if (
             not marker.exists()
             or marker.stat().st_mtime < (root / "package-lock.json").stat().st_mtime
         ):
             # The compiler and the bundler are development dependencies, whatever NODE_ENV says.
-            subprocess.run([npm, "ci", "--include=dev", "--prefer-offline"], cwd=root, check=True)
-        subprocess.run([npm, "run", "build"], cwd=root, check=True)
+            subprocess.run(["npm", "ci", "--include=dev", "--prefer-offline"], cwd=root, check=True)
+        subprocess.run(["npm", "run", "build"], cwd=root, check=True)

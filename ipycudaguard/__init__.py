@@ -35,9 +35,11 @@ def last_report() -> Report | None:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
+    from ipycudaguard.notebook.front_end import say_if_button_is_missing
     from ipycudaguard.notebook.magic import load
 
     load(shell)
+    say_if_button_is_missing(getattr(shell, "kernel", None))
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
