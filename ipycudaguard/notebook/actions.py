@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, Protocol
 
+from ipycudaguard.report import Report
+from ipycudaguard.report.messages import note
 from ipycudaguard.session.options import ReplayMode
 
 Action = Literal["replay", "keep", "scan", "free"]
@@ -28,3 +30,19 @@ class Actions(Protocol):
 
     def watch(self, callback: Callable[[], None]) -> None:
         """Call back whenever the answers of `why_not` may have changed."""
+
+
+def can_scan(report: Report, actions: Actions) -> bool:
+    is_whole = report.dataset and report.dataset.scanned == report.dataset.size
+    return bool(report.offender and not is_whole and actions.why_not("scan") is None)
+
+
+def commands(report: Report, actions: Actions) -> str:
+    """What to type for each button that can act now, or "" if none can."""
+    purposes: dict[Action, str] = {"replay": "reruns the cell", "keep": "keeps its work so far"}
+    if report.kind == "memory":
+        purposes["free"] = "frees what no variable holds"
+    if can_scan(report, actions):
+        purposes["scan"] = "reads the whole dataset"
+    able = [f"`%cudaguard {a}` {does}" for a, does in purposes.items() if not actions.why_not(a)]
+    return note("commands", commands=", ".join(able)) if able else ""

@@ -7,10 +7,11 @@ from typing import Any
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.getipython import get_ipython
 
-from ipycudaguard.notebook import html
-from ipycudaguard.notebook.actions import Actions
+from ipycudaguard.notebook import front_end, html
+from ipycudaguard.notebook.actions import Actions, commands
 from ipycudaguard.report import MIME_TYPE, Memory, Report, memory, wording
 from ipycudaguard.report.markdown import render_markdown
+from ipycudaguard.report.messages import note
 from ipycudaguard.report.text import memory_text, render_text
 
 NOTICE_MIME_TYPE = "application/vnd.ipycudaguard.notice+json"
@@ -20,42 +21,65 @@ WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
 def show_report(report: Report, actions: Actions | None = None, can_replay: bool = True) -> None:
     kernel = _kernel()
     if kernel is None:
-        print(render_text(report))
+        print(_with_commands(report, commands(report, actions) if actions else ""))
         return
-    widget = {}
+    front_end.say_if_button_is_missing(kernel)
+    output = _ReportOutput(report, actions, kernel)
     # A runner that takes no input (nbconvert, papermill) has nobody to press a button. It would
     # save the widget, and its export would then show that, or nothing offline, instead of the HTML.
-    if kernel.get_parent().get("content", {}).get("allow_stdin", True):
-        from ipycudaguard.notebook.widget import report_widget
-
-        model = report_widget(report, actions, can_replay).model_id
-        widget[WIDGET_MIME_TYPE] = {"version_major": 2, "version_minor": 0, "model_id": model}
-    output = _ReportOutput(report, widget, kernel)
+    if not kernel.get_parent().get("content", {}).get("allow_stdin", True):
+        output.publish()
+    elif front_end.has_our_extension(kernel):
+        output.widget = _widget(report, actions, can_replay, "")
+        output.publish()
+    else:
+        # Other pages show only the widget of an output that has one, even when its kernel is gone.
+        # So the HTML is an output of its own, which the widget hides for as long as it shows.
+        widget = _widget(report, actions, can_replay, output.marker)
+        output.publish()
+        _publish({"text/plain": str(note("widget-without-kernel"))} | widget, kernel, {}, {})
     if actions:
         actions.watch(output.refresh)
+
+
+def _widget(
+    report: Report, actions: Actions | None, can_replay: bool, hides: str
+) -> dict[str, Any]:
+    from ipycudaguard.notebook.widget import report_widget
+
+    model = report_widget(report, actions, can_replay, hides).model_id
+    return {WIDGET_MIME_TYPE: {"version_major": 2, "version_minor": 0, "model_id": model}}
+
+
+def _with_commands(report: Report, typed: str) -> str:
+    return "\n".join(filter(None, [render_text(report), typed]))
 
 
 class _ReportOutput:
     """A cell's output that follows its report, so that a saved notebook has the present state."""
 
-    def __init__(self, report: Report, widget: dict[str, Any], kernel: Any) -> None:
-        self._report, self._widget, self._kernel = report, widget, kernel
+    def __init__(self, report: Report, actions: Actions | None, kernel: Any) -> None:
+        self._report, self._actions, self._kernel = report, actions, kernel
         self._id, self._shown = uuid.uuid4().hex, report.revision
-        self._publish(update=False)
+        self.marker = f"cg-{self._id}"
+        self.widget: dict[str, Any] = {}
 
     def refresh(self) -> None:
         if self._shown != self._report.revision:
             self._shown = self._report.revision
-            self._publish(update=True)
+            self.publish(update=True)
 
-    def _publish(self, update: bool) -> None:
+    def publish(self, update: bool = False) -> None:
         report = self._report
-        bundle = {"text/plain": render_text(report), "text/html": html.render_html(report)}
+        typed = commands(report, self._actions) if self._actions else ""
+        bundle = {
+            "text/plain": _with_commands(report, typed),
+            "text/html": html.render_html(report, typed, self.marker),
+            MIME_TYPE: report.to_json(),
+        }
         facts = {"id": self._id, "markdown": render_markdown(report), **_verdict(report)}
         options = {"transient": {"display_id": self._id}, "update": update}
-        _publish(
-            bundle | {MIME_TYPE: report.to_json()} | self._widget, self._kernel, facts, options
-        )
+        _publish(bundle | self.widget, self._kernel, facts, options)
 
 
 def show_passed(report: Report) -> None:

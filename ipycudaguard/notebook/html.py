@@ -47,11 +47,19 @@ _COPY = (
 )
 
 
-def render_html(report: Report) -> str:
-    """The report with nothing left to a kernel or a script, so it reads in any saved notebook."""
+def render_html(report: Report, commands: str = "", marker: str = "") -> str:
+    """The report with nothing left to a kernel or a script, so it reads in any saved notebook.
+
+    `commands` stands in for the buttons, and `marker` is a class by which `hiding` finds the page.
+    """
     replayed = tag("div.cg-replayed", _findings(report.replayed)) if report.replayed else None
-    page = [_findings(report), replayed, tag("div.cg-section", footer(report))]
-    return styled(tag("div", page, **{"class": f"{ROOT_CLASSES} cg-report cg-static"}))
+    end = tag("div.cg-section", text(commands, "cg-commands") if commands else None, footer(report))
+    classes = f"{ROOT_CLASSES} cg-report cg-static {marker}".strip()
+    return styled(tag("div", _findings(report), replayed, end, **{"class": classes}))
+
+
+def hiding(marker: str) -> Markup:
+    return tag("style", f".{marker} {{ display: none !important; }}")
 
 
 def _findings(report: Report) -> Iterator[Content]:

@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from ipycudaguard.notebook import html, values
-from ipycudaguard.notebook.actions import Action, Actions
+from ipycudaguard.notebook.actions import Action, Actions, can_scan
 from ipycudaguard.notebook.main_thread import run_on_main_thread
 from ipycudaguard.notebook.markup import ROOT_CLASSES, Content, join, prose, stylesheet, tag, text
 from ipycudaguard.report import Offender, Report, wording
@@ -26,8 +26,13 @@ LIVE_LIMIT = 20
 _live: list[widgets.Widget] = []
 
 
-def report_widget(report: Report, actions: Actions | None, can_replay: bool) -> widgets.Widget:
+def report_widget(
+    report: Report, actions: Actions | None, can_replay: bool, hides: str = ""
+) -> widgets.Widget:
+    """`hides` is the marker of a static page, which is hidden for as long as the widget shows."""
     view = _View(report, actions, can_replay)
+    if hides:
+        view.whole.children += (_html(html.hiding(hides)).add_class("cg-unseen"),)
     _live.append(view.whole)
     if len(_live) > LIVE_LIMIT:
         _close(_live.pop(0))
@@ -95,13 +100,12 @@ class _View:
     def __init__(self, report: Report, actions: Actions | None, can_replay: bool) -> None:
         self._report, self._revision = report, tuple[object, ...]()
         self._findings, self._copy, self._footer = _box("cg-pane"), _html(), _html()
-        output = widgets.Output()
-        controls = _Controls(report, actions, can_replay, output) if actions else None
+        controls = _Controls(report, actions, can_replay) if actions else None
         row = _box("cg-actions", *(controls.row if controls else ()), self._copy)
         status = [controls.status] if controls else []
         parts = [_html(stylesheet()), self._findings, row, *status, self._footer]
         card = _box(f"{ROOT_CLASSES} cg-report cg-live", *parts)
-        self.whole = _box("cg-with-replay", card, output)
+        self.whole = _box("cg-with-replay", card, *([controls.printed] if controls else []))
         self._refresh()
         if actions:
             actions.watch(self._refresh)
@@ -122,10 +126,12 @@ class _View:
 class _Controls:
     """The buttons, the reasons why some cannot act, and what pressing them produced."""
 
-    def __init__(
-        self, report: Report, actions: Actions, can_replay: bool, output: widgets.Output
-    ) -> None:
-        self._actions, self._output = actions, output
+    def __init__(self, report: Report, actions: Actions, can_replay: bool) -> None:
+        self._actions = actions
+        # Notebook 6 with widgetsnbextension 3.6.10 cannot make an `Output`, and then shows nothing
+        # that holds one. So it gets a box of its own, and joins that only at the first press.
+        self._output, self.printed = widgets.Output(), _box("cg-printed")
+        self.printed.observe(lambda _: _close(self._output), "comm")
         self._busy = False
         self._answer = ""
         self._buttons: dict[Action, widgets.Button] = {}
@@ -140,9 +146,7 @@ class _Controls:
         ]
         if report.kind == "memory":
             self.row.append(self._add("free", "Free what no variable holds"))
-        found = report.dataset
-        is_whole = found and found.scanned == found.size
-        if report.offender and not is_whole and actions.why_not("scan") is None:
+        if can_scan(report, actions):
             self.row.append(self._add("scan", "Scan the dataset"))
         self.status = widgets.HTML()
         self._refresh()
@@ -184,11 +188,13 @@ class _Controls:
         answer = ""
         # A cell may have run while this press waited for its turn.
         if self._actions.why_not(action) is None:
+            self.printed.children = [self._output]
             with self._output:
                 if action != "replay":
                     answer = getattr(self._actions, action)()
                 else:
-                    self._output.clear_output()
+                    # Where the page has no `Output`, `clear_output` would clear the report.
+                    self._output.outputs = ()
                     self._say("Replaying… Interrupt the kernel to stop.")
                     self._actions.replay(self._menus[0].value)
         self._answer = answer

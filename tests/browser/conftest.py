@@ -22,6 +22,7 @@ launch_new_instance()
 @pytest.fixture(scope="module")
 def tab():
     """One tab serves a file's tests, since loading JupyterLab takes longer than most of them."""
+    pytest.importorskip("jupyterlab")
     require(find_chromium(), "Chromium")
     python = [sys.executable]
     kernels = {

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -85,9 +86,22 @@ class Server:
         return name
 
 
+def _free_port():
+    """Notebook 6 would put a port of 0 in its address."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _info(home):
+    return "".join(file.read_text() for file in home.glob("runtime/??server-*.json"))
+
+
 @contextmanager
-def serve(kernels, python=sys.executable):
-    """A server on a free loopback port that reads and writes none of the user's own settings."""
+def serve(kernels, python=sys.executable, classic=False, **more_env):
+    """A server on a free loopback port that reads and writes none of the user's own settings.
+
+    It is JupyterLab's, or with `classic` Notebook 6's.
+    """
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         server = Server(home)
@@ -108,23 +122,24 @@ def serve(kernels, python=sys.executable):
             "JUPYTERLAB_WORKSPACES_DIR": f"{home}/workspaces",
             "OMP_WAIT_POLICY": "PASSIVE",
         }
-        command = [python, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"]
-        command += [
-            "--port=0",
+        env |= more_env
+        lab = [
+            "jupyterlab",
             "--LabApp.expose_app_in_browser=True",
             "--JupyterNotebookApp.expose_app_in_browser=True",
             "--LabApp.extension_manager=readonly",
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         ]
+        command = [python, "-m", *(["notebook"] if classic else lab), "--no-browser"]
+        command += ["--allow-root", "--ip=127.0.0.1", f"--port={_free_port() if classic else 0}"]
         with open(home / "log", "w") as log:
             process = subprocess.Popen(command, cwd=home / "work", env=env, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + PATIENCE_MS / 1000
-            while "is running at" not in (log := (home / "log").read_text()):
+            while "is running at" not in (log := (home / "log").read_text()) or not _info(home):
                 assert process.poll() is None and time.monotonic() < deadline, log
                 time.sleep(0.2)
-            (info,) = (home / "runtime").glob("jpserver-*.json")
-            server.url = json.loads(info.read_text())["url"]
+            server.url = json.loads(_info(home))["url"]
             yield server
         finally:
             process.terminate()

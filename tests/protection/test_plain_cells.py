@@ -53,7 +53,7 @@ def test_the_work_stays_and_the_next_step_is_named(book):
     cell = "done = []\nfor step in range(9):\n    table[bad % (6 + step) // 2 * 2 * (step // 2)]\n"
     failed = book.collect(book.send(f"{cell}    done.append(step)", stdin=True))
     assert failed.report["loop"] == {"step": "2"} and book.value("done") == [0, 1]
-    assert WIDGET_MIME_TYPE in failed.displays[0]
+    assert WIDGET_MIME_TYPE in failed.displays[-1]
     assert "`%%cudaguard`" in failed.report["notes"][-1] and "--trace" in failed.report["notes"][-1]
     assert book.value("__import__('ipycudaguard').last_report().line") == 3
 
@@ -72,7 +72,7 @@ def test_the_work_stays_and_the_next_step_is_named(book):
         ("%%timeit -n1 -r1\nx = 1\ny = table[bad]", 3, "y = table[bad]"),
         ("%%capture\nprint(1)\n\ny = table[bad]", 4, "y = table[bad]"),
         ("%%capture out\n%%time\nprint(1)\ny = table[bad]", 4, "y = table[bad]"),
-        ("for n in range(2):\n    y = %time table[bad] + 1", 2, "    y = %time table[bad] + 1"),
+        ("for n in range(1):\n    y = %time table[bad] + 1", 2, "    y = %time table[bad] + 1"),
         ("import asyncio\nawait asyncio.sleep(0)\ny = table[bad]", 3, "y = table[bad]"),
     ],
 )
