@@ -154,23 +154,30 @@ class Kernel:
 
 
 @contextmanager
-def kernel(device="cpu", simulated_only=False, protected=True, **env):
-    """A fresh kernel with the extension loaded and `device` defined."""
+def bare_kernel(python, arguments=(), **env):
+    """A fresh kernel that has run no cell. `python` is the command that starts its interpreter."""
     with tempfile.TemporaryDirectory() as home, open(f"{home}/log", "w") as log:
         manager = KernelManager(transport="ipc", ip=f"{home}/s", connection_file=f"{home}/c.json")
-        manager.kernel_spec.argv[:1] = gpu.launcher(device, simulated_only)
+        manager.kernel_spec.argv[:] = [*python, *manager.kernel_spec.argv[1:], *arguments]
         # ipykernel stops capturing descriptors when it sees PYTEST_CURRENT_TEST.
         inherited = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
         env = inherited | {"IPYTHONDIR": home, "OMP_WAIT_POLICY": "PASSIVE"} | env
         manager.start_kernel(env=env, cwd=home, stdout=log, stderr=log)
         started = Kernel(manager, home)
         try:
-            switch = "" if protected else "%cudaguard off\n"
-            started.ok(f"%load_ext ipycudaguard\n{switch}device = {device!r}")
             yield started
         finally:
             started.client.stop_channels()
             manager.shutdown_kernel(now=True)
+
+
+@contextmanager
+def kernel(device="cpu", simulated_only=False, protected=True, **env):
+    """A fresh kernel with the extension loaded and `device` defined."""
+    with bare_kernel(gpu.launcher(device, simulated_only), **env) as started:
+        switch = "" if protected else "%cudaguard off\n"
+        started.ok(f"%load_ext ipycudaguard\n{switch}device = {device!r}")
+        yield started
 
 
 # After set_default_device(None), torch 2.9.0's get_default_device() raises in every later notebook.

@@ -10,6 +10,7 @@ from typing import Any
 from ipycudaguard import cell_files
 from ipycudaguard.compat import ipython
 from ipycudaguard.diagnose import editor
+from ipycudaguard.introspection import qualified
 from ipycudaguard.protocol.to_worker import Cell, ShellIdentity, ShellOptions
 from ipycudaguard.report import Report
 from ipycudaguard.session.history import Source
@@ -63,7 +64,7 @@ def _compile(shell: Any, text: str, filename: str) -> types.CodeType:
 
 def shell_identity(shell: Any) -> ShellIdentity:
     sections = [name for name in shell.config if name.endswith("App")]
-    return ShellIdentity(type(shell).__name__, sections, hasattr(shell, "kernel"))
+    return ShellIdentity(qualified(type(shell)), sections, hasattr(shell, "kernel"))
 
 
 def shell_options(shell: Any) -> ShellOptions:

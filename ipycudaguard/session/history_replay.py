@@ -63,11 +63,23 @@ def _candidates(session: Session) -> list[Entry]:
     end = history.index(session.death) + 1 if session.death else len(history)
     return [
         entry
-        for entry in history[:end]
+        for entry in [*_before_loading(session), *history[:end]]
         if not (entry.rolled_back or entry is session.entry)
         and (entry.source.has_code or entry.restored)
         and not (entry.error in _NEVER_RAN and entry.line is None)
     ]
+
+
+def _before_loading(session: Session) -> list[Entry]:
+    """Of the cells from before a late `%load_ext`, IPython has kept only the text."""
+    shell, history = session.shell, session.history
+    typed = shell.history_manager.input_hist_raw[: history[0].number if history else session.number]
+    entries = [Entry(raw, number, None) for number, raw in enumerate(typed)]
+    # Without the extension, a guarded cell was refused.
+    entries = [entry for entry in entries if entry.source.flags is None and entry.source.has_code]
+    for entry in entries:
+        entry.directory = str(shell.starting_dir) if entry is entries[0] else None
+    return entries
 
 
 def _run(
@@ -153,7 +165,9 @@ def _listing(entries: list[Entry], skipped: frozenset[int]) -> str:
         text = first[:70] + " ..." * bool(more or first[70:])
         why = "interrupted, so skipped" if _was_interrupted(entry) else "skipped"
         mark = f"  ({why})" if entry.number in skipped else ""
-        rows.append(f"  {f'[{entry.number}]':>6} {entry.seconds:8.1f} s  {text}{mark}")
+        time = f"{entry.seconds:8.1f} s" if entry.seconds else " " * 10
+        rows.append(f"  {f'[{entry.number}]':>6} {time}  {text}{mark}")
+    rows += [] if all(entry.seconds for entry in entries) else [note("earlier-cells")]
     total = sum(entry.seconds for entry in entries if entry.number not in skipped)
     rows.append(note("side-effects-repeat", seconds=total))
     return "\n".join(rows)

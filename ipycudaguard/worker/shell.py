@@ -16,7 +16,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ipycudaguard.compat import ipython
+from ipycudaguard.compat import colab, ipython
 from ipycudaguard.diagnose import frames
 from ipycudaguard.process.link import KernelLink
 from ipycudaguard.protocol.to_kernel import (
@@ -69,6 +69,8 @@ class _Results(DisplayHook):
 
 class WorkerShell(InteractiveShell):
     link: KernelLink
+    # Takes a function and its arguments, and returns what the call gives in the kernel.
+    call_in_kernel: Callable[..., Any]
     results: list[Any]
     # Output that waits for the end of the cell, or None while output is live.
     held: list[Output] | None = None
@@ -105,7 +107,8 @@ class WorkerShell(InteractiveShell):
         lines = cell.source.splitlines(keepends=True)
         linecache.cache[cell.filename] = (len(cell.source), None, lines, cell.filename)
         self.execution_count, self._error, self.swallowed = cell.number, None, None
-        with self.builtin_trap, self.display_trap:
+        requests = colab.requests_sent_by(lambda *args, **kw: self.call_in_kernel(*args, **kw))
+        with self.builtin_trap, self.display_trap, requests:
             self.events.trigger("pre_execute")
             body = self.compile.ast_parse(cell.source, cell.filename).body  # type: ignore[attr-defined]
             running = self.run_ast_nodes(body, cell.filename, cell.interactivity, self.compile)
@@ -149,6 +152,10 @@ class WorkerShell(InteractiveShell):
         finally:
             self._depth -= 1
         return self._error is not None
+
+    def _update_code_co_name(self, code: types.CodeType) -> types.CodeType:
+        """IPython 7 would rename `<module>` to `<cell line: 0>`, which a crash's stack shows."""
+        return code
 
     def format_traceback(self, error: BaseException) -> list[str]:
         without_our_frames(error)
@@ -195,11 +202,15 @@ def shell() -> WorkerShell:
 
 def resemble(identity: ShellIdentity) -> None:
     """Look like the kernel's shell, which libraries examine at import to choose their output."""
-    WorkerShell.__name__ = identity.class_name
+    # Colab is known by the module of its shell's class.
+    module, _, name = identity.class_name.rpartition(".")
+    shell().__class__ = type(name, (WorkerShell,), {"__module__": module})
     shell().config.merge(Config({section: {} for section in identity.config_sections}))
     if identity.has_kernel:
         importlib.import_module("ipykernel.zmqshell")
         vars(shell())["kernel"] = types.SimpleNamespace(shell=shell())
+        if module.startswith("google.colab"):
+            vars(shell())["parent_header"] = colab.THIS_REQUEST
 
 
 def create() -> None:
