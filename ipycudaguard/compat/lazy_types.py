@@ -43,7 +43,7 @@ def make_alias(
     return alias
 
 
-def annotations(function: types.FunctionType) -> Any:
+def annotations(function: Any) -> Any:
     """The function that makes a function's annotations, or else the annotations themselves."""
     annotate = getattr(function, "__annotate__", None)
     if annotate is None:

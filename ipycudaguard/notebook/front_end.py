@@ -8,6 +8,8 @@ from ipycudaguard.compat import probe
 
 
 def has_our_extension(kernel: Any) -> bool:
+    if "ipycudaguard" in _metadata(kernel):  # One of the extension's buttons has sent the cell.
+        return True
     # A package that was installed into the running kernel is newer than the page.
     was_there_at_start = "_ipycudaguard_autoload" in sys.modules
     return _is_jupyterlab(kernel) and _extension_is_installed() and was_there_at_start
@@ -22,8 +24,12 @@ def say_if_button_is_missing(kernel: Any) -> None:
 
 def _is_jupyterlab(kernel: Any) -> bool:
     """Notebook 7 counts too. No other front end sends this key."""
+    return "deletedCells" in _metadata(kernel)
+
+
+def _metadata(kernel: Any) -> dict[str, Any]:
     request = kernel.get_parent() if hasattr(kernel, "get_parent") else {}
-    return "deletedCells" in (request.get("metadata") or {})
+    return request.get("metadata") or {}
 
 
 def _extension_is_installed() -> bool:
