@@ -1,9 +1,11 @@
 """More notebooks that must behave the same guarded and plain, one for each rule's hard edge."""
 
+import sys
 import textwrap
 import tomllib
 from pathlib import Path
 
+import IPython
 import pytest
 
 CASES = tomllib.loads(Path(__file__).with_name("notebooks.toml").read_text())
@@ -24,6 +26,9 @@ def test_guarded_is_plain_or_loud(running, name):
 
 
 def test_a_module_edited_under_autoreload(running, tmp_path):
+    if sys.version_info >= (3, 12) and IPython.version_info < (8,):
+        pytest.skip("IPython 7's autoreload needs the module `imp`, which Python 3.12 removed")
+
     def version(number):
         source = f"""
             "Edition {number}"

@@ -79,7 +79,7 @@ def _function_print(function: types.FunctionType, depth: int) -> Any:
         return function.__qualname__, code.co_firstlineno, len(code.co_code), inner
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     prints = [fingerprint(default, 4) for default in defaults] if depth < 4 else []
-    return xxhash.xxh3_64_intdigest(marshal.dumps(code, 2)), prints, inner
+    return xxhash.xxh3_64_intdigest(cpython.code_bytes(code)), prints, inner
 
 
 def _same_method(one: Any, other: Any) -> bool:
