@@ -8,11 +8,13 @@ leaves those out.
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import json
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -136,11 +138,16 @@ class _Trial:
 
 def _threads() -> int:
     """A fork would lack them. jemalloc's are harmless, since its library starts them again."""
-    tasks, count = os.listdir("/proc/self/task"), 0
+    return _count(tuple(os.listdir("/proc/self/task")))
+
+
+@functools.lru_cache(maxsize=1)
+def _count(tasks: tuple[str, ...]) -> int:
+    time.sleep(0.002 * (len(tasks) > 1))  # A new thread has its parent's name until it takes one.
+    count = 0
     for task in tasks:
         with contextlib.suppress(OSError):
-            is_main = int(task) == os.getpid()
-            count += is_main or "jemalloc" not in Path(f"/proc/self/task/{task}/comm").read_text()
+            count += "jemalloc" not in Path(f"/proc/self/task/{task}/comm").read_text()
     return count
 
 
@@ -155,9 +162,13 @@ def _driver_touched() -> bool:
     """Whether a fork of this process would be refused by the CUDA driver, or by ROCm's."""
     if os.path.exists("/dev/kfd"):
         return any(os.path.realpath(fd) == "/dev/kfd" for fd in Path("/proc/self/fd").glob("*"))
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return False
     # Until `cuInit` has been called, this fails and starts nothing.
-    return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+    return bool(_driver() and not _driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int())))
+
+
+@functools.cache
+def _driver() -> Any:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None

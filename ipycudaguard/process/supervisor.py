@@ -133,10 +133,10 @@ class Worker:
     def is_busy(self) -> bool:
         return self._listener is not None
 
-    def has_replied(self) -> bool:
-        """Whether a wait for the next reply would end at once."""
+    def has_replied(self, within: float = 0) -> bool:
+        """Whether a wait for the next reply would end in this many seconds."""
         self.relay()
-        return self.channel.connection.poll() or not self.is_alive()
+        return self.channel.connection.poll(within) or not self.is_alive()
 
     def await_start(self) -> None:
         if self.process is None:

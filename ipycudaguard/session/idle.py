@@ -49,7 +49,7 @@ def _failed_allocations() -> int:
 def stop(pool: Pool) -> str:
     """`%cudaguard stop`."""
     worker, kept = pool.worker, pool.kept()
-    if worker and worker.process is None and not worker.has_replied():
+    if worker and worker.process is None and not worker.has_replied(within=2):
         pool.close()  # Its imports may be what hangs.
         return note("start-cancelled")
     if not (worker and worker.is_alive()):

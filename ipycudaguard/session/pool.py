@@ -66,6 +66,7 @@ class PooledWorker(Worker):
         self.comparison = ModuleComparison(watcher, self._compare)
         self.modules = set(watcher.modules())
         self.has_context, self.cells, self.start_timeout = False, 0, 0.0
+        self.has_rehearsed = False
         self._preparing: list[Callable[[], object]] = []
         if config.cards:
             self._preparing.append(self.channel.post(UseCards(config.cards)))
@@ -77,6 +78,11 @@ class PooledWorker(Worker):
 
     def ping(self) -> None:
         self._preparing.append(self.channel.post(Hello()))
+
+    def rehearse(self, digests: dict[str, int]) -> None:
+        """A fork copies each page at its first look at the libraries' state, so let it look now."""
+        self.has_rehearsed = True
+        self._preparing.append(self.channel.post(CompareHolders(digests)))
 
     def begin_comparing(self) -> None:
         self._preparing.append(self.comparison.compare_libraries())

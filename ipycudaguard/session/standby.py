@@ -27,6 +27,7 @@ class Standby:
         self._pool, self._loop = pool, getattr(getattr(shell, "kernel", None), "io_loop", None)
         self.is_wanted = False
         self._steps: Steps | None = None
+        self._digests: dict[str, int] = {}
 
     def resume(self) -> None:
         """Start from the beginning, since a cell may have changed anything."""
@@ -73,6 +74,9 @@ class Standby:
             yield from self._replies(worker)
             worker.begin_comparing()
         yield from self._replies(worker)
+        if not (worker.cells or worker.has_rehearsed):
+            worker.rehearse(self._digests)
+            yield from self._replies(worker)
 
     def _replies(self, worker: PooledWorker) -> Steps:
         while worker is self._pool.worker and not worker.take_replies():
@@ -90,7 +94,7 @@ class Standby:
                 yield False
         names = libraries.all_modules()
         for start in range(0, len(names), _CHUNK):
-            for state in libraries.current(names[start : start + _CHUNK]).values():
-                state.digest  # noqa: B018
+            states = libraries.current(names[start : start + _CHUNK])
+            self._digests |= {name: state.digest for name, state in states.items()}
             yield False
         libraries.modules_of(names)

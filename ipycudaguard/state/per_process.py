@@ -12,10 +12,11 @@ _CACHE = re.compile(
     r"|\b(memos?|memoi[sz]\w*|lru|(r|w|rw|file)?locks?|(thread|process|mem)?pools?)\b"
 )
 _HANDLE = re.compile(r"ptr|pointer|\b(handles?|addr|address|fd|fileno|pid)\b|hash\b")
+_ID = re.compile(r"\b(id|ident|owner|thread)\b")
 # A flag like this says that this process has done something, which the other has still to do.
 _DONE = re.compile(
     r"initiali[sz]|inited|loaded|registered|patched|installed|imported|started|checked|avail"
-    r"|configured|\b(init|setup|ready|done)\b|\b(load|register|patch|install|import|start|check)$"
+    r"|configured|added|applied|hooked|\b(init|setup|ready|done)\b|\b(load|register|patch|install|import|start|check)$"
 )
 
 
@@ -30,7 +31,11 @@ def is_cache(name: str) -> bool:
 
 
 def is_handle(name: str, value: object) -> bool:
-    return type(value) is int and _says(_HANDLE, name)
+    return type(value) is int and (_says(_HANDLE, name) or (is_address(value) and _says(_ID, name)))
+
+
+def is_address(value: object) -> bool:
+    return type(value) is int and value >= 1 << 32 and value % 8 == 0
 
 
 def stays(name: str, value: object) -> bool:

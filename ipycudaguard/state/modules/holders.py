@@ -55,6 +55,13 @@ class Holder:
     def __init__(self, target: Any) -> None:
         self.target, self.live = target, self._live(target)
         self.keys, self.values = self.read()
+        self._referents = gc.get_referents(self.live) if self.shows_changes else []
+
+    def is_current(self) -> bool:
+        if not self.shows_changes:
+            return self.change_since() is None
+        now, before = gc.get_referents(self.live), self._referents
+        return len(now) == len(before) and all(map(operator.is_, now, before))
 
     def _live(self, target: Any) -> Any:
         return target
@@ -108,6 +115,8 @@ class Holder:
         ]
         present = set(map(_identity, self._present()))
         removed = [key for key in self.keys if _identity(key) not in present]
+        if not (new or removed):
+            return None
         return Change([keys[at] for at in new], [values[at] for at in new], removed)
 
     def undoing(self, change: Change) -> Change:
@@ -208,7 +217,8 @@ class WeakEntries(Holder):
         live = self.live
         pairs: list[tuple[Any, Any]]
         if is_a(live, weakref.WeakValueDictionary):
-            pairs = [(key, weakref.ref(value)) for key, value in live.items()]
+            named = (pair for pair in live.items() if not per_process.is_address(pair[0]))
+            pairs = [(key, weakref.ref(value)) for key, value in named]
         elif is_a(live, weakref.WeakKeyDictionary):
             pairs = [(weakref.ref(key), value) for key, value in live.items()]
         else:

@@ -29,7 +29,7 @@ _CORE = ("torch", "numpy")
 _LEFT_OUT = (
     *COMPILER,
     *("ipywidgets", "traitlets", "tqdm", "matplotlib_inline", "matplotlib.pyplot"),
-    *("matplotlib.backends", "psutil", "xxhash", "typing_extensions"),
+    *("matplotlib.backends", "filelock", "psutil", "xxhash", "typing_extensions"),
 )
 # The standard library's registries. `standard_settings.py` carries the rest of its state.
 _STANDARD = ("calendar", "mimetypes", "shutil", "urllib.request", "xml.etree.ElementTree")
@@ -87,6 +87,7 @@ class LibraryState:
         for name in filter(sys.modules.__contains__, names):
             module, state = sys.modules[name], self._states.get(name)
             if not (state and state.module is module and state.is_current()):
+                read |= state.unchanged() if state else {}
                 self._states[name] = state = ModuleState(module, package(name) in _CORE, read)
             found[name] = state
         return found

@@ -60,6 +60,7 @@ class ModuleState:
         self.module, members = module, module_dict(module)
         name = members["__name__"]
         self.holders: dict[Place, Holder] = {}
+        self._read = Read()
         if only_users:
             for key, value in list(members.items()):
                 if type(value) in (dict, OrderedDict, defaultdict) and is_state(key, value):
@@ -73,7 +74,11 @@ class ModuleState:
     def is_current(self) -> bool:
         now, before = gc.get_referents(*self._lives), self._referents
         same = len(now) == len(before) and all(map(operator.is_, now, before))
-        return same and not any(any(holder.change_since() or ()) for holder in self._polled)
+        return same and all(holder.is_current() for holder in self._polled)
+
+    def unchanged(self) -> Read:
+        """What need not be read again, when something else in the module has changed."""
+        return {key: entry for key, entry in self._read.items() if entry[0].is_current()}
 
     @functools.cached_property
     def digest(self) -> int:
@@ -92,7 +97,7 @@ class ModuleState:
             if key not in read:
                 holder = holder_for(place, target)
                 read[key] = holder, list(_inside(holder, has_attributes=bool(aspect)))
-            self.holders[place], inside = read[key]
+            self.holders[place], inside = self._read[key] = read[key]
             start = place[:-1] if aspect else place
             queue += [((*start, *steps), value) for steps, value in inside]
 
