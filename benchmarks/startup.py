@@ -1,0 +1,49 @@
+"""How soon a worker is ready, against a restart. `speed.py` runs these and prints their rows."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any
+
+import driver
+
+IMPORTS = "import os, torch\nfrom transformers import AutoModelForCausalLM, GPT2LMHeadModel\n"
+MODEL = """
+model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device)
+ids = torch.arange(16, device=device)[None]
+"""
+FORWARD = "%%cudaguard\nwith torch.no_grad():\n    logits = model(ids).logits"
+# The JupyterLab extension sends this when it sees `%%cudaguard` in the notebook.
+ANNOUNCE = "get_ipython().magics_manager.registry['CudaGuard'].expect_guard()"
+
+
+def _timed(book: Any, source: str) -> float:
+    start = time.perf_counter()
+    book.ok(source)
+    return time.perf_counter() - start
+
+
+def first_cell(device: str, times: int = 3) -> float:
+    """The seconds of a kernel's first guarded cell, ten seconds after the cell of its imports."""
+    samples = []
+    for _ in range(times):
+        with driver.kernel(device) as book:
+            book.ok(ANNOUNCE)
+            book.ok(IMPORTS + MODEL)
+            time.sleep(10)
+            samples.append(_timed(book, FORWARD))
+    return statistics.median(samples)
+
+
+def after_a_crash(device: str, times: int = 5) -> float:
+    """The seconds of a model's forward pass, one second after a worker has crashed."""
+    samples = []
+    with driver.kernel(device) as book:
+        book.ok(IMPORTS + MODEL)
+        book.ok(FORWARD)
+        for _ in range(times):
+            assert book.run("%%cudaguard\nos.abort()").report
+            time.sleep(1)
+            samples.append(_timed(book, FORWARD))
+    return statistics.median(samples)
