@@ -66,7 +66,7 @@ def _line() -> _Line | None:
         return _Printed()
     if not {"cellId", "colab"}.isdisjoint(request.get("metadata") or ()):
         return _Displayed(shell)
-    return _Printed() if request.get("content", {}).get("allow_stdin") else None
+    return _Printed() if request.get("content", {}).get("allow_stdin", True) else None
 
 
 class Progress:
