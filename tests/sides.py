@@ -37,7 +37,6 @@ class Worker:
         self.kernel.variables.update(values)
         copies, built = unpack(self.table, pack(self.kernel, values.items(), file), file)
         self.detector.mark(built)
-        self.table.plain.mark()
         self.copies = types.SimpleNamespace(**dict(zip(values, copies, strict=True)))
 
     def changes(self):

@@ -47,6 +47,12 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
+def _cell(text: str) -> int:
+    if (digits := text.strip("[]")).isdecimal():
+        return int(digits)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a cell's number")
+
+
 def _rows(text: str) -> int:
     if (digits := re.sub("[_,]", "", text)).isdecimal() and int(digits):
         return int(digits)
@@ -59,6 +65,7 @@ def cell_parser() -> _Parser:
     for flag in ("--inline", "--checks", "--blocking", "--lend"):
         parser.add_argument(flag, action=argparse.BooleanOptionalAction)
     parser.add_argument("--timeout", type=_seconds)
+    parser.add_argument("--save-every", type=_seconds)
     return parser
 
 
@@ -73,7 +80,9 @@ def line_parser() -> _Parser:
     scan = commands.add_parser("scan")
     scan.add_argument("name", nargs="*")
     scan.add_argument("--limit", type=_rows)
-    commands.add_parser("keep").add_argument("--force", action="store_true")
+    keep = commands.add_parser("keep")
+    keep.add_argument("cell", nargs="?", type=_cell)
+    keep.add_argument("--force", action="store_true")
     replay = commands.add_parser("replay")
     replay.add_argument("--yes", "-y", action="store_true")
     replay.add_argument("--keep-going", action="store_true")

@@ -39,8 +39,18 @@ class CudaGuard(Magics):
     inline = Bool(False, help="Check cells in the kernel, with no worker.").tag(config=True)
     checks = Bool(True, help="Stop a bad launch before it reaches the device.").tag(config=True)
     blocking = Bool(True, help="Run the worker with CUDA_LAUNCH_BLOCKING=1.").tag(config=True)
-    lend = Bool(False, help="Free the kernel's device copies during a cell.").tag(config=True)
-    timeout = Float(None, allow_none=True, min=0, help="Seconds until a cell is killed.").tag(
+    lend = Bool(
+        None,
+        allow_none=True,
+        help="Free the kernel's device copies during a cell. None does so only when it must.",
+    ).tag(config=True)
+    cache = Float(
+        0.25,
+        min=0,
+        max=1,
+        help="The share of free host memory in which the worker keeps tensors between cells.",
+    ).tag(config=True)
+    timeout = Float(None, allow_none=True, min=0, help="Seconds until a cell is stopped.").tag(
         config=True
     )
     idle_timeout = Float(180, min=0, help="Seconds until an idle worker's CUDA context goes.").tag(
@@ -92,15 +102,20 @@ class CudaGuard(Magics):
 
         ::
 
-          %%cudaguard [--inline] [--no-checks] [--no-blocking] [--timeout SECONDS] [--lend]
+          %%cudaguard [--inline] [--no-checks] [--no-blocking] [--timeout SECONDS]
+                      [--lend | --no-lend] [--save-every SECONDS]
 
         --inline        Only check, in the kernel. Nothing is copied, and nothing is rolled back.
         --no-checks     Let the device assert.
         --no-blocking   For code that blocking launches hang (DataParallel, some NCCL).
         --timeout SECONDS
-                        Kill the cell after this long, and roll it back.
+                        Stop the cell after this long. It rolls back, and `keep` adopts its work.
         --lend          Free the kernel's copies on the GPU while the worker runs. It moves their
                         addresses, which CUDA graphs and DLPack consumers do not survive.
+        --no-lend       Refuse a cell whose copy does not fit, instead of lending unasked.
+        --save-every SECONDS
+                        Take a snapshot after a training step, at most this often. After an assert,
+                        a crash or a kill, `%cudaguard keep` adopts the last one.
 
         `%config CudaGuard` lists the defaults. `%cudaguard?` covers replay and recovery.
         """
@@ -119,7 +134,8 @@ class CudaGuard(Magics):
           %cudaguard                 What protection has done, the GPU's health, the worker.
           %cudaguard on [--worker]   Guard every cell, the CPU's ops too: inline, or in the worker.
           %cudaguard off             Check nothing but the cells that start with %%cudaguard.
-          %cudaguard keep [--force]  Adopt what the last failed cell did before a check stopped it.
+          %cudaguard keep [CELL] [--force]
+                                     Adopt the work of the last failed cell, or of that number.
           %cudaguard replay [--trace | --cpu | --sanitizer] [--yes] [--skip CELLS] [--keep-going]
                                      Rerun the last failed cell. If the kernel's CUDA context is
                                      dead, rerun its history, after asking unless --yes.
@@ -249,15 +265,19 @@ class CudaGuard(Magics):
             for k, v in vars(cell_parser().read(line, self.guard_cell)).items()
             if v is not None
         }
-        worker_only = [flag for flag in ("timeout", "lend", "blocking") if flag in given]
+        worker_only = [
+            flag for flag in ("timeout", "lend", "blocking", "save_every") if flag in given
+        ]
         if given.get("inline") and worker_only:
-            cell_parser().error(f"--inline has no worker, which `{worker_only[0]}` is about")
+            flag = worker_only[0].replace("_", "-")
+            cell_parser().error(f"--inline has no worker, which `{flag}` is about")
         return Options(
             inline=self.inline and not worker_only,
             checks=self.checks,
             blocking=self.blocking,
             timeout=self.timeout,
             lend=self.lend,
+            cache=self.cache,
             fork=self.start_method == "fork",
             memfd=self.transport == "memfd",
         )._replace(**given)

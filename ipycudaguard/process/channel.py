@@ -66,6 +66,8 @@ class Channel:
     def _serve(self, message: bytes) -> None:
         try:
             request = _load(message)
+        except MemoryError:
+            raise
         except Exception as error:  # Display data may hold an object of the cell's own class.
             self._send(_RAISE, pickle.UnpicklingError(summary(error)))
             return

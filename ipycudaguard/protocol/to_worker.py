@@ -16,6 +16,8 @@ from ipycudaguard.state.modules.watcher import Path
 Mode = Literal["run", "plain", "trace", "cpu", "sanitizer"]
 # The label of a cell's exception in a payload. No variable can have this name.
 ERROR_LABEL = "the error"
+# A worker that has no memory left even for a reply writes this to its crash file, and exits.
+NO_MEMORY = "out of host memory"
 
 
 class ShellIdentity(NamedTuple):
@@ -161,8 +163,47 @@ class Outcome:
     # In a replay of the history: the statements that raised, and what a recovery file lacked.
     passed_over: list[str] = field(default_factory=list)
     not_restored: dict[str, str] = field(default_factory=dict)
+    # The device storages that the cell has let go of.
+    freed: list[int] = field(default_factory=list)
+    # Whether the payload leaves out all that is on the GPU.
+    host_only: bool = False
     used_cuda: bool = False
     reusable: bool = True
+
+
+@dataclass
+class Snapshot(Request[None]):
+    """The worker sends the cell's work so far. Its new objects have indexes below `next_index`."""
+
+    outcome: Outcome
+    steps: int
+    next_index: int
+
+
+@dataclass
+class SnapshotFailed(Request[None]):
+    reason: str
+
+
+@dataclass
+class DeviceFailed(Request[None]):
+    """The worker sends this before it packs anything in a dead context, which may crash it."""
+
+    outcome: Outcome
+
+
+class CachedBlock(NamedTuple):
+    """`digest` is that of the kernel's bytes, if the worker may have them from an earlier cell."""
+
+    key: int
+    digest: int | None
+
+
+@dataclass
+class KeepBlocks(Request[None]):
+    """The worker frees every block of its cache but these."""
+
+    keys: list[int]
 
 
 @dataclass
@@ -179,6 +220,12 @@ class Job(Request[Outcome]):
     reached: list[str] = field(default_factory=list)
     # The tokens of the worker's objects that the kernel still has stand-ins for.
     residents: list[str] = field(default_factory=list)
+    # By index, the host blocks that the worker may keep, and the keys of all that it should have.
+    cached: dict[int, CachedBlock] = field(default_factory=dict)
+    cache_keys: list[int] = field(default_factory=list)
+    # The objects that nothing else in the kernel holds, so that the cell may free its copies.
+    exclusive: list[int] = field(default_factory=list)
+    save_every: float | None = None
     # What the kernel holds on the cards, and how much of that only the guard makes it hold.
     kernels_bytes: int = 0
     overhead: int = 0

@@ -36,7 +36,6 @@ class ProxyClient:
         finally:
             payload.records.clear()
             payload.batches.clear()
-            self.table.plain.mark()
 
     def receive(self, payload: Payload) -> list[Any]:
         values, touched = self.unpack(payload)

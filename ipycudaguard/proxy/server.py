@@ -73,12 +73,17 @@ class ProxyServer:
     def routes(self) -> list[Route]:
         return [PrepareCall.handled_by(self._prepare), ProxyCall.handled_by(self._call)]
 
+    def assigned(self) -> dict[str, Any]:
+        """The cell's variables that the kernel has been sent for a proxy's sake."""
+        namespace = self.table.namespace
+        return {name: namespace[name] for name in self._replaced if name in namespace}
+
     def close(self) -> dict[str, Any]:
         """Take the cell's assignments back out of the kernel, and return them for the commit."""
         if self._checking:
             self._checking.close()
         namespace, replaced = self.table.namespace, self._replaced
-        assigned = {name: namespace.pop(name) for name in replaced if name in namespace}
+        assigned = {name: namespace.pop(name) for name in self.assigned()}
         namespace.update({name: value for name, value in replaced.items() if value is not MISSING})
         self._replaced = {}
         return assigned

@@ -1,5 +1,6 @@
 """The object tables of the kernel, of the worker, and of one call through a proxy."""
 
+import sys
 import types
 import weakref
 from collections import UserDict, deque
@@ -10,6 +11,7 @@ from ipycudaguard.introspection import is_a, qualified
 from ipycudaguard.proxy.objects import SPECIAL_METHODS
 from ipycudaguard.state.containers import Inline
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable
+from ipycudaguard.state.graph.lost import LOST, ON_DEVICE
 from ipycudaguard.state.graph.table import ObjectTable
 
 PROXY = Kind("proxy", object, by_reference=True)
@@ -28,6 +30,11 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, deque, bytearray, UserDict)
 def is_bulk(value: object) -> bool:
     """Whether this is, or holds, memory that is too costly to compare at every call."""
     return not _BULK.isdisjoint(map(qualified, type(value).__mro__))
+
+
+def is_on_device(value: Any) -> bool:
+    torch = sys.modules["torch"]
+    return is_a(value, (torch.Tensor, torch.UntypedStorage)) and bool(value.is_cuda)
 
 
 class KernelTable(ObjectTable):
@@ -51,6 +58,12 @@ class WorkerTable(ObjectTable):
     """The worker's copies. One that fails to build becomes a proxy for its original."""
 
     frees_records = sends_batches = True
+    # Whether a device assert has made the GPU's memory unreadable.
+    device_is_lost = False
+
+    def divert(self, value: object, can_move: Callable[[object], bool]) -> Description | None:
+        lost = self.device_is_lost and is_on_device(value)
+        return Description(LOST, (ON_DEVICE, True)) if lost else None
 
     def substitute(self, index: int) -> object:
         self.note_at(index, "not-copied", reason=self.failures[index])

@@ -12,8 +12,11 @@ from ipycudaguard.compat import driver
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.memory import size
 from ipycudaguard.report.messages import note
+from ipycudaguard.session import lending
 from ipycudaguard.session.health import has_context, reserved
+from ipycudaguard.state.graph import footprint
 from ipycudaguard.state.graph.memory import HostMemory
+from ipycudaguard.state.graph.payload import Payload
 from ipycudaguard.state.graph.table import ObjectTable
 
 # The least that a CUDA context takes. A larger one is found out when the worker loads.
@@ -26,20 +29,34 @@ def largest(sizes: Counter[str], most: int = 4) -> str:
     return ", ".join(listed + [f"and {len(sizes) - most} more"] * (len(sizes) > most))
 
 
-def check(table: ObjectTable, lend: bool, worker_has_context: bool, on_cpu: bool) -> None:
-    torch = sys.modules.get("torch")
-    if torch and has_context():
-        torch.cuda.empty_cache()  # the worker cannot use what the kernel's allocator has cached
+def must_lend(table: ObjectTable, lend: bool | None, worker_has_context: bool) -> bool:
+    """Whether the worker's copy needs a loan that nobody has asked for. Refuses if it gets none."""
+    for copy, free in () if lend else _too_large(table, worker_has_context):
+        if lend is None and not (obstacle := lending.obstacle()):
+            return True
+        reason = f" {obstacle}" if lend is None else ""
+        raise GuardRefused(note("gpu-too-full", copy=copy, free=size(free), reason=reason))
+    return False
+
+
+def prepare_card(table: ObjectTable) -> None:
+    if has_context():
+        sys.modules["torch"].cuda.empty_cache()  # The worker cannot use what the kernel has cached.
         _refuse_managed(table)
-    if not (lend or on_cpu):
-        for copy, free in _too_large(table, worker_has_context):
-            raise GuardRefused(note("gpu-too-full", copy=copy, free=size(free)))
-    # Bytes on a GPU only pass through the host, unless they wait there or the GPU has no others.
-    held = [i for i in table.owners if lend or on_cpu or _is_host(table.memory(i).device)]
-    need = sum(table.memory(index).size for index in held)
-    if need > 1 << 20 and need > (free := host_memory()):
-        parts = largest(table.sizes(held))
-        raise GuardRefused(note("host-too-full", need=size(need), parts=parts, free=size(free)))
+
+
+def check_host(table: ObjectTable, payload: Payload, with_device: bool, cached: int) -> None:
+    """Bytes on a GPU only pass through the host, unless they wait there `with_device`."""
+    held = [i for i in table.owners if with_device or _is_host(table.memory(i).device)]
+    need, free = sum(table.memory(index).size for index in held), host_memory() + cached
+    # Sizing Python objects takes time, and the kernel's own size bounds what their atoms can take.
+    most = 3 * psutil.Process().memory_info().rss + footprint.PER_RECORD * len(payload.records)
+    if need + most <= free:
+        return
+    sizes = table.sizes(held) + footprint.by_variable(table, payload)
+    if sizes.total() > max(free, 1 << 20):
+        need_text, parts = size(sizes.total()), largest(sizes)
+        raise GuardRefused(note("host-too-full", need=need_text, parts=parts, free=size(free)))
 
 
 def check_loan(table: ObjectTable, sizes: dict[int, int], freed: int, has_context: bool) -> None:

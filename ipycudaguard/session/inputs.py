@@ -10,11 +10,12 @@ import xxhash
 from ipycudaguard.introspection import MISSING, defining_module, is_a
 from ipycudaguard.protocol.to_kernel import Bindings, Fetched, NextChunk
 from ipycudaguard.protocol.to_worker import Cell
+from ipycudaguard.proxy.tables import is_bulk
 from ipycudaguard.state import settings
 from ipycudaguard.state.graph.encode import Encoder, canonical
 from ipycudaguard.state.graph.kinds import NAMED, Description, Record
 from ipycudaguard.state.graph.library_changes import crossing
-from ipycudaguard.state.graph.memory import Blob, BlobFile
+from ipycudaguard.state.graph.memory import Blob, BlobFile, Memory
 from ipycudaguard.state.graph.payload import Payload
 from ipycudaguard.state.graph.table import ObjectTable
 from ipycudaguard.state.graph.transfer import add_bytes
@@ -78,11 +79,20 @@ class Inputs:
                 self.bindings.settings[name] = self._add(name, settings.freeze(value))
             self._finish()
 
-    def write(self, blob_file: BlobFile, streamed: bool) -> None:
-        """Add the bytes. If `streamed`, large blocks wait until `next_chunk` asks for them."""
-        window = blob_file.reserve_window() if streamed else None
+    def gather_dropped(self, cell: Cell) -> None:
+        """Add what the cell only deletes or replaces, so that its memory comes free too."""
+        replaced = (name for name in overwritten(cell.source) if is_bulk(self.namespace.get(name)))
+        with self.resolver.announcing(self._user_module):
+            for name in sorted({*self._deleted, *replaced}):
+                self._variable(name)
+            self._finish()
+
+    def write(self, blob_file: BlobFile, streamed: Callable[[Memory], bool]) -> None:
+        """Add the bytes. Large blocks that may be `streamed` wait until `next_chunk` asks."""
+        window = None
         for index in self.encoder.owners:
-            if window is not None and (memory := self.table.memory(index)).size >= _STREAMED:
+            if (memory := self.table.memory(index)).size >= _STREAMED and streamed(memory):
+                window = blob_file.reserve_window() if window is None else window
                 self.payload.blobs[index] = Blob(window, memory.size, None)
                 self._streams[index] = blob_file.stream(memory, window)
             else:
@@ -100,7 +110,7 @@ class Inputs:
         with self.resolver.announcing(self._user_module):
             self._variable(name)
             self._finish()
-        self.write(blob_file, streamed=False)
+        self.write(blob_file, streamed=lambda memory: False)
         return Fetched(self.payload, self.bindings, self.resolver.differing)
 
     def digest(self) -> int:

@@ -2,19 +2,29 @@
 
 import gc
 import sys
+import weakref
 from bisect import bisect_left
-from typing import Any
+from typing import Any, NamedTuple
 
 from ipycudaguard.compat import pytorch
 from ipycudaguard.diagnose.exceptions import shortage, summary
 from ipycudaguard.introspection import is_a
+from ipycudaguard.proxy.server import user_threads
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import note
 from ipycudaguard.session import health
+from ipycudaguard.state.graph.kinds import Kind
 from ipycudaguard.state.graph.memory import Blob, BlobFile, HostMemory
 from ipycudaguard.state.graph.table import ObjectTable
 
 _WORTH_MOVING = 32 << 20
+
+
+class _Debt(NamedTuple):
+    storage: Any
+    blob: Blob
+    kind: Kind
+    variable: str
 
 
 def _live_tensors() -> list[Any]:
@@ -22,34 +32,52 @@ def _live_tensors() -> list[Any]:
     return [t for t in tensors if pytorch.has_storage(t) and not pytorch.is_wrapped(t)]
 
 
+def obstacle() -> str | None:
+    """Why tensors must keep their addresses, unless the user says otherwise."""
+    if user_threads():
+        return note("thread-bars-loan")
+    graph = sys.modules["torch"].cuda.CUDAGraph
+    return note("graph-bars-loan") if any(is_a(v, graph) for v in gc.get_objects()) else None
+
+
 class Loan:
     def __init__(self, table: ObjectTable, blobs: dict[int, Blob], snapshot: BlobFile) -> None:
-        self.table, self.snapshot = table, snapshot
-        objects = table.objects
+        self.snapshot = snapshot
         on_device = (i for i in blobs if table.memory(i).device.startswith("cuda"))
-        self.blobs = {index: blobs[index] for index in on_device if objects[index].resizable()}
-        self._owed: dict[int, Blob] = {}
+        self.blobs = {i: blobs[i] for i in on_device if table.objects[i].resizable()}
+        self._owed = {
+            index: _Debt(table.objects[index], blob, table.owners[index], table.root(index))
+            for index, blob in self.blobs.items()
+        }
         self.freed = 0
         self._problem = ""
         self._out_of_memory = False
 
     def lend(self) -> None:
-        if not self.blobs:
+        """Empty the storages, and give their memory to the driver."""
+        if not self._owed:
             return
-        cuda, storages = sys.modules["torch"].cuda, [self.table.objects[i] for i in self.blobs]
         try:
-            addresses, before = (
-                sorted(storage.data_ptr() for storage in storages),
-                health.reserved(),
-            )
-            for index, blob in self.blobs.items():
-                self._owed[index] = blob
-                self.table.objects[index].resize_(0)
-            cuda.empty_cache()
+            addresses = sorted(debt.storage.data_ptr() for debt in self._owed.values())
+            before = health.reserved()
+            self.empty()
             self._move_neighbours(addresses)
             self.freed = before - health.reserved()
         except BaseException as error:
             raise GuardRefused(note("lend-failed", reason=summary(error))) from None
+
+    def empty(self) -> None:
+        for debt in self._owed.values():
+            debt.storage.resize_(0)
+        sys.modules["torch"].cuda.empty_cache()
+
+    def forgive_the_dead(self) -> None:
+        """A storage that only this loan still holds needs no refill."""
+        alive = {i: d._replace(storage=weakref.ref(d.storage)) for i, d in self._owed.items()}
+        self._owed = {}
+        gc.collect()
+        debts = {index: debt._replace(storage=debt.storage()) for index, debt in alive.items()}
+        self._owed = {index: debt for index, debt in debts.items() if debt.storage is not None}
 
     def _move_neighbours(self, addresses: list[int]) -> None:
         """One small tensor keeps a whole segment from the driver, so it is moved out."""
@@ -86,12 +114,12 @@ class Loan:
 
     def refill(self) -> bool:
         """Returns whether everything is back. Whatever goes wrong, the rest stays owed."""
-        for index, blob in list(self._owed.items()):
-            storage = self.table.objects[index]
+        for index, (storage, blob, kind, _) in list(self._owed.items()):
+            assert kind.memory
             try:
                 if storage.nbytes() != blob.size:
                     storage.resize_(blob.size)
-                self.snapshot.get(blob, self.table.memory(index))
+                self.snapshot.get(blob, kind.memory(storage))
             except BaseException as error:
                 self._problem, self._out_of_memory = summary(error), shortage(error) == "memory"
             else:
@@ -100,11 +128,11 @@ class Loan:
 
     def rescue(self) -> str:
         """The GPU will not take them back. Point the emptied tensors at copies on the host."""
-        torch, objects = sys.modules["torch"], self.table.objects
+        torch = sys.modules["torch"]
         copies = {}
         # From the end, giving up the snapshot as it is read: the host may not hold it twice.
-        for index, blob in sorted(self._owed.items(), key=lambda owed: owed[1], reverse=True):
-            copies[id(objects[index])] = copy = torch.UntypedStorage(blob.size, device="cpu")
+        for storage, blob, _, _ in sorted(self._owed.values(), key=lambda debt: -debt.blob.offset):
+            copies[id(storage)] = copy = torch.UntypedStorage(blob.size, device="cpu")
             self.snapshot.get(blob, HostMemory(copy, copy.data_ptr(), blob.size))
             self.snapshot.clear(blob.offset)
         with pytorch.no_torch_function():
@@ -114,7 +142,7 @@ class Loan:
                     with torch.inference_mode(tensor.is_inference()):
                         empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
                         tensor.data = empty.set_(copy, *where)
-        names = sorted({f"`{self.table.root(index)}`" for index in self._owed})
+        names = sorted({f"`{debt.variable}`" for debt in self._owed.values()})
         self._owed.clear()
         why = "something else took it" if self._out_of_memory else self._problem
         return note("loan-on-cpu", reason=why, names=", ".join(names))

@@ -35,9 +35,13 @@ from ipycudaguard.protocol.to_kernel import (
     Wrote,
 )
 from ipycudaguard.report import Report
+from ipycudaguard.report.messages import note
 from ipycudaguard.session.interrupts import Interrupts
 from ipycudaguard.session.plan import Plan
 from ipycudaguard.session.progress import Progress
+
+# How many seconds a cell that has run out of time gets to answer its interrupt.
+_GRACE = 5
 
 
 class Stop(BaseException):
@@ -81,10 +85,17 @@ class Monitor:
         self.began: float | None = None
         self.ended: float | None = None
         self.asserts_reported = False
+        # Where the cell was when its time ran out.
+        self.timed_out: str | None = None
         self._shows_output = False
         self._stream = "stdout"
         # Each file as it was when the cell opened it, and each address that it connected to.
         self._opened: dict[str, object] = {}
+
+    @property
+    def seconds(self) -> float:
+        """How long the cell's own code has run."""
+        return (self.ended or time.monotonic()) - self.began if self.began else 0.0
 
     def routes(self) -> list[Route]:
         return [
@@ -125,8 +136,11 @@ class Monitor:
             worker.interrupt()
             self.progress.step("waiting for the cell to stop; interrupt again to roll it back")
         running = self.began is not None and self.ended is None
-        if running and timeout and time.monotonic() - (self.began or 0) > timeout:
-            raise Stop(f"The cell ran for more than {timeout:g} s, and its worker was killed")
+        if running and timeout and self.seconds > timeout and self.timed_out is None:
+            self.timed_out = worker.stacks()
+            worker.interrupt()
+        elif running and timeout and self.seconds > timeout + _GRACE:
+            raise Stop(note("timeout-killed", seconds=timeout))
 
     def close(self) -> None:
         self.progress.clear()

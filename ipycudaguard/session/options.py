@@ -10,6 +10,9 @@ class Options(NamedTuple):
     checks: bool = True
     blocking: bool = True
     timeout: float | None = None
-    lend: bool = False
+    # None lends only where the worker's copy would not fit otherwise.
+    lend: bool | None = None
     fork: bool = True
     memfd: bool = True
+    save_every: float | None = None
+    cache: float = 0.25

@@ -4,6 +4,10 @@ import contextlib
 import os
 import sys
 import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable
+from ipycudaguard.state.graph.stored import spread
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -13,31 +17,35 @@ from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.log import log
 from ipycudaguard.process.channel import Disconnected
 from ipycudaguard.protocol.to_kernel import Fetched, FetchVariable, NextChunk
-from ipycudaguard.protocol.to_worker import Job, Outcome
+from ipycudaguard.protocol.to_worker import NO_MEMORY, DeviceFailed, Job, Outcome
 from ipycudaguard.proxy.server import ProxyServer, user_threads
 from ipycudaguard.report import Report, wording
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.memory import size
-from ipycudaguard.report.messages import note
-from ipycudaguard.session import capacity, cells, health, written
+from ipycudaguard.report.messages import Note, code_of, note
+from ipycudaguard.session import capacity, cells, deaths, health, written
+from ipycudaguard.session.block_cache import BlockCache
 from ipycudaguard.session.inputs import Inputs
 from ipycudaguard.session.launchers import may_launch
 from ipycudaguard.session.lending import Loan
 from ipycudaguard.session.monitor import Monitor, Stop
 from ipycudaguard.session.plan import Costs
 from ipycudaguard.session.pool import Pool, PooledWorker
+from ipycudaguard.session.saving import Saving
 from ipycudaguard.session.transaction import Transaction
 from ipycudaguard.state import addresses, hashing, settings
-from ipycudaguard.state.graph import lost
+from ipycudaguard.state.graph import exclusive, footprint, lost
 from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.payload import Payload, no_collection
 from ipycudaguard.state.modules import patches
-from ipycudaguard.state.modules.watcher import Path
 from ipycudaguard.state.reach import mentions
 
 
 class WorkerRun:
-    def __init__(self, pool: Pool, monitor: Monitor, transaction: Transaction) -> None:
+    def __init__(
+        self, pool: Pool, cache: BlockCache, monitor: Monitor, transaction: Transaction
+    ) -> None:
+        self.cache = cache
         self.pool, self.monitor, self.transaction = pool, monitor, transaction
         self.shell, self.plan, self.costs = monitor.shell, monitor.plan, Costs()
         self.notes: list[str] = []
@@ -46,6 +54,8 @@ class WorkerRun:
         # The random streams that the cell started from, and a digest of its variables.
         self.random: dict[str, Any] = {}
         self.digest: int | None = None
+        self.saving = Saving(monitor, transaction)
+        self._lends, self._sent = False, Payload()
         self._used_in_kernel: list[str] = []
         self._running_op: IO[bytes] | None = None
 
@@ -71,6 +81,7 @@ class WorkerRun:
                 self.notes += worker.comparison.upgrades()
                 self.costs.end_part("start")
                 self._run_job(worker, targets, cleanup)
+                self._report_timeout()
                 reusable = self.outcome.reusable
             except (GuardRefused, KeyboardInterrupt) as error:
                 # A worker that an interrupt finds still starting can go on starting.
@@ -79,25 +90,42 @@ class WorkerRun:
             except (MemoryError, OSError) as error:
                 raise GuardRefused(note("move-failed", reason=repr(error))) from None
             except Stop as stop:
-                self.outcome.report = crash.explain_timeout(str(stop), worker.stacks(), self._scope)
+                self.outcome.report = self.outcome.report or crash.explain_timeout(
+                    str(stop), worker.stacks(), self._scope
+                )
             except Disconnected:
-                self.outcome.report = self._explain_death(worker, capacity.oom_kills() > kills)
+                self.outcome.report = self.outcome.report or self._explain_death(
+                    worker, capacity.oom_kills() > kills
+                )
             finally:
                 # This comes before the clean-up, since a loan needs the worker's memory back.
                 if not reusable:
                     self.pool.retire()
                 monitor.close()
                 if monitor.began:
+                    monitor.ended = monitor.ended or time.monotonic()
                     worker.cells += 1
                     self.costs.end_part("send", monitor.began)
                     self.costs.end_part("run", monitor.ended)
         log.debug("The job ended as %r, after %s.", self.outcome.ending, self.costs.seconds)
         if self.outcome.ending == "unloaded":
             raise GuardRefused(self._why_unloaded())
-        if self.outcome.report:
-            self._complete(self.outcome.report, worker)
+        if self.plan.options.save_every is not None and self.plan.mode in ("run", "plain"):
+            self.notes += self.saving.notes()
+        if report := self.outcome.report:
+            self.saving.choose()
+            self._complete(report, worker)
         elif self.outcome.memory_report:
             cells.show_as_typed(self.outcome.memory_report, self.plan.cells[0])
+
+    def holders_of(self, indexes: Iterable[int]) -> set[str]:
+        """The variables through which the cell could reach any of these objects."""
+        table, sent, indexes = self.transaction.table, self._sent, list(indexes)
+        table.require(indexes)
+        above = spread(sent.records, dict.fromkeys(indexes, ""))
+        roots = zip(sent.labels, sent.values, strict=True)
+        names = {name for name, at in roots if type(at) is tuple and at[0] in above}
+        return {name for name in (*names, *map(table.root, indexes)) if name.isidentifier()}
 
     def replace_worker(self) -> None:
         """Start the next worker now, so that it is ready when the user has mended the cell."""
@@ -108,6 +136,14 @@ class WorkerRun:
     @property
     def _scope(self) -> Scope:
         return Scope(self.shell.user_ns, self.plan.cells[self.monitor.position].filename)
+
+    def _report_timeout(self) -> None:
+        """The cell has answered the interrupt, so its work can be held."""
+        outcome, stacks = self.outcome, self.monitor.timed_out
+        if stacks is not None and not outcome.report:
+            headline = note("timeout-interrupted", seconds=self.plan.options.timeout)
+            outcome.report = crash.explain_timeout(str(headline), stacks, self._scope)
+            outcome.ending, outcome.reusable = "fault", False
 
     def _acquire(self, cleanup: ExitStack) -> PooledWorker:
         plan, code = self.plan, cells.compiled(self.shell, self.plan.cells[-1])
@@ -143,21 +179,28 @@ class WorkerRun:
             code = cells.compiled(self.shell, plan.cells[0])
             imports = mentions(code).imports
             job.payload, job.bindings = inputs.payload, inputs.bindings
+            self._sent = inputs.payload
             job.residents = list(lost.waiting)
-            job.differing, job.reached = self._snapshot(worker, inputs, code, targets, snapshot)
-            if plan.options.lend and plan.mode != "cpu":
+            job.save_every = plan.options.save_every
+            self._snapshot(worker, job, inputs, code, targets, snapshot)
+            if self._lends:
                 loan = Loan(transaction.table, job.payload.blobs, snapshot)
                 proxies.lent = set(loan.blobs)
                 cleanup.callback(self._end_loan, loan)
                 loan.lend()
                 sizes = {index: blob.size for index, blob in loan.blobs.items()}
                 capacity.check_loan(transaction.table, sizes, loan.freed, worker.has_context)
+                if plan.options.lend is None:
+                    self.warnings.append(note("lent-unasked", size=size(sum(sizes.values()))))
             progress.step("loading the variables in the worker", self.costs.sent.total())
         job.kernels_bytes, job.overhead = capacity.kernels_share(transaction.table)
         fetch = FetchVariable.handled_by(lambda asked: self._fetch(inputs, asked.name, snapshot))
-        routes = (fetch, NextChunk.handled_by(inputs.next_chunk), *proxies.routes())
-        with worker.channel.serving(*routes):
+        failed = DeviceFailed.handled_by(lambda it: setattr(transaction, "outcome", it.outcome))
+        routes = (fetch, failed, NextChunk.handled_by(inputs.next_chunk), *proxies.routes())
+        job.cache_keys = self.cache.keys()
+        with worker.channel.serving(*routes, *self.saving.routes(proxies)):
             transaction.outcome = outcome = worker.channel.call(job)
+        self.cache.settle(job.cached, outcome)
         worker.has_context |= outcome.used_cuda
         worker.modules.update(outcome.imports)
         outcome.imports += sorted(imports)
@@ -165,9 +208,15 @@ class WorkerRun:
             probe.give_up(feature, reason)
 
     def _snapshot(
-        self, worker: PooledWorker, inputs: Inputs, code: Any, targets: set[Any], file: BlobFile
-    ) -> tuple[set[Path], list[str]]:
-        """Pack what the cell can reach. Returns the slots that differ, and the modules reached."""
+        self,
+        worker: PooledWorker,
+        job: Job,
+        inputs: Inputs,
+        code: Any,
+        targets: set[Any],
+        file: BlobFile,
+    ) -> None:
+        """Pack what the cell can reach into the job."""
         plan, table, progress = self.plan, self.transaction.table, self.monitor.progress
         if self.shell.ast_transformers:
             self.notes.append(note("ast-transformers"))
@@ -177,20 +226,39 @@ class WorkerRun:
             progress.step("finding what the cell uses")
             inputs.gather(plan.cells[0], code, targets)
             self.notes += hashing.notes(table, code, plan.cells[0].source)
-            reached, stuck = inputs.gather_libraries(self.pool.libraries, worker.baseline)
+            job.reached, stuck = inputs.gather_libraries(self.pool.libraries, worker.baseline)
             self.notes += [note("library-state-stays", name=name) for name in stuck]
             inputs.gather_settings(patched, self.random)
             self.notes += addresses.notes(table, table.variables)
-            capacity.check(table, plan.options.lend, worker.has_context, plan.mode == "cpu")
+            self._find_room(worker, inputs)
+            job.exclusive = [] if plan.mode == "cpu" else exclusive.find(table, job.payload.records)
             self.costs.sent = table.sizes(table.owners)
             progress.step("copying the variables", self.costs.sent.total())
             # What is lent must wait in the snapshot, to be refilled from it.
-            inputs.write(file, streamed=not plan.options.lend)
+            inputs.write(file, streamed=lambda memory: not self._lends or memory.device == "cpu")
+            budget = plan.options.cache * (capacity.host_memory() + self.cache.size)
+            job.cached = self.cache.offer(table, int(budget))
+            table.digests |= {index: block.digest for index, block in job.cached.items()}
         self._remember(inputs.payload)
         self.costs.variables = list(table.variables)
         self.costs.objects = len(inputs.payload.records) + len(table.plain.objects)
         log.debug("Sending %s, in %d objects.", self.costs.variables, self.costs.objects)
-        return table.resolver.differing, reached
+        job.differing = table.resolver.differing
+
+    def _find_room(self, worker: PooledWorker, inputs: Inputs) -> None:
+        """Decide whether to lend, or refuse a cell whose copies cannot fit."""
+        table, lend, on_cpu = (
+            self.transaction.table,
+            self.plan.options.lend,
+            self.plan.mode == "cpu",
+        )
+        capacity.prepare_card(table)
+        self._lends = not on_cpu and bool(
+            lend or capacity.must_lend(table, lend, worker.has_context)
+        )
+        if self._lends:
+            inputs.gather_dropped(self.plan.cells[0])
+        capacity.check_host(table, inputs.payload, self._lends or on_cpu, self.cache.size)
 
     def _fetch(self, inputs: Inputs, name: str, snapshot: BlobFile) -> Fetched:
         fetched = inputs.fetch(name, snapshot)
@@ -214,7 +282,10 @@ class WorkerRun:
         may_replay = outcome.ending != "ok" or plan.mode != "run"
         if self.monitor.began and may_replay and not plan.from_nothing:
             self.digest = inputs.digest()
-        self.notes += self.transaction.table.take_notes() + outcome.notes
+        self.notes += self.transaction.table.take_notes()
+        self.notes += [
+            n for n in outcome.notes if not (self._lends and code_of(n) == "copies-share-gpu")
+        ]
         self.notes += proxies.stale(outcome.payload.updates if outcome.payload else ())
         self._used_in_kernel = proxies.not_rolled_back()
 
@@ -230,7 +301,11 @@ class WorkerRun:
         report = crash.explain_death(status or 0, dump, monitor.log, self._scope, out_of_memory)
         if self._running_op and (ordinal := int(self._running_op.read() or -1)) >= 0:
             self.outcome.failed_launch = ordinal
-        if out_of_memory and report.signal == "SIGKILL" and (sent := self.costs.sent):
+        if NO_MEMORY in dump:
+            report.headline = str(note("worker-out-of-memory"))
+        if (NO_MEMORY in dump or (out_of_memory and report.signal == "SIGKILL")) and (
+            sent := self._host_sizes()
+        ):
             report.notes.append(
                 note("host-memory", size=size(sent.total()), parts=capacity.largest(sent))
             )
@@ -241,6 +316,10 @@ class WorkerRun:
         if monitor.began is None or monitor.ended is not None:
             report.notes.append(note("died-packing" if monitor.began else "died-loading"))
         return report
+
+    def _host_sizes(self) -> Counter[str]:
+        """What the cell's variables take, the Python objects among them too."""
+        return self.costs.sent + footprint.by_variable(self.transaction.table, self._sent)
 
     def _add_operands(self, report: Report) -> None:
         """The kernel has the crashed line's operands too, except those that the cell assigns."""
@@ -265,6 +344,9 @@ class WorkerRun:
         report.state, report.gpu = "rolled_back", "usable" if used else "unused"
         if health.context_error():  # by a proxy's call, or under MPS
             report.gpu = "lost"
+        for at, text in enumerate(report.notes):
+            if self._lends and isinstance(text, Note) and text.code == "guard-may-be-why":
+                report.notes[at] = note("context-may-be-why", **text.fields)
         if self._used_in_kernel:
             report.notes.append(note("not-rolled-back", names=wording.names(self._used_in_kernel)))
         files = written.notes(self.monitor, self.transaction.table.variables)
@@ -278,6 +360,8 @@ class WorkerRun:
         if self.outcome.shortage == "exclusive":
             return note("exclusive-mode")
         if self.outcome.shortage == "memory":
-            copy = f"{size(self.costs.sent.total())} ({capacity.largest(self.costs.sent)})"
-            return note("worker-full-lent" if self.plan.options.lend else "worker-full", copy=copy)
+            on_host = str(self.outcome.problem).startswith(MemoryError.__name__)
+            sizes = self._host_sizes() if on_host else self.costs.sent
+            copy = f"{size(sizes.total())} ({capacity.largest(sizes)})"
+            return note("worker-full-lent" if self._lends or on_host else "worker-full", copy=copy)
         return note("load-failed", reason=self.outcome.problem)

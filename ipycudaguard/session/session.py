@@ -5,16 +5,19 @@ import contextlib
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ipycudaguard.diagnose.exceptions import shown_as
 from ipycudaguard.protocol.to_kernel import Output
-from ipycudaguard.report import GuardError, Report, latest, wording
+from ipycudaguard.report import GuardError, Report, latest
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import code_of, note
-from ipycudaguard.session import cells, health
+from ipycudaguard.session import cells, health, room
+from ipycudaguard.session.block_cache import BlockCache
 from ipycudaguard.session.failure import Failure, Failures
 from ipycudaguard.session.history import Entry, Source
+from ipycudaguard.session.holding import Held, Holding
+from ipycudaguard.session.host_work import HostWork
 from ipycudaguard.session.inquiry import adopt_inquiry
 from ipycudaguard.session.interrupts import Interrupts
 from ipycudaguard.session.monitor import Monitor, show
@@ -30,16 +33,8 @@ from ipycudaguard.state.modules.resolver import Resolver, specials
 _MOST_WATCHERS = 64
 _SAID_ONCE = (
     *("set-order", "library-state-stays", "loader-restarts", "shared-with-others"),
-    *("string-hash", "own-number", "no-shared-memory"),
+    *("string-hash", "own-number", "no-shared-memory", "compiles-again"),
 )
-
-
-class Held(NamedTuple):
-    """A failed run's work, which `keep` can still commit. `source` is what that run ran."""
-
-    transaction: Transaction
-    failure: Failure
-    source: Source
 
 
 class Screen(Protocol):
@@ -60,7 +55,7 @@ class Session:
         self.entry: Entry | None = None
         self.failures = Failures(history)
         self.costs: Costs | None = None
-        self.held: Held | None = None
+        self.cache, self.holding = BlockCache(self.pool, shell.user_ns), Holding()
         self.why_no_work = "No guarded cell has left work to keep."
         # The cell in which the kernel's own CUDA context was found dead.
         self.death: Entry | None = None
@@ -70,12 +65,17 @@ class Session:
         self._assigned: set[patches.Target] = set()
         self._read = 0
         self._said: set[str] = set()
-        atexit.register(self.close)
+        atexit.register(self.pool.close)
 
     def close(self) -> None:
-        atexit.unregister(self.close)
+        atexit.unregister(self.pool.close)
         self.discard("The extension was unloaded.")
         self.pool.close()
+
+    @property
+    def held(self) -> Held | None:
+        """The work that a bare `keep` would adopt."""
+        return self.holding.find(None)
 
     @property
     def number(self) -> int:
@@ -113,7 +113,7 @@ class Session:
             self._read += 1
         monitor = Monitor(self.shell, plan, lambda report: self.fail(report, None))
         transaction = Transaction(Resolver(self.pool.watcher, specials(self.shell)))
-        run = WorkerRun(self.pool, monitor, transaction)
+        run = WorkerRun(self.pool, self.cache, monitor, transaction)
         with monitor.interrupts.held():
             try:
                 with transaction:
@@ -132,7 +132,7 @@ class Session:
         outcome, monitor = run.outcome, run.monitor
         if outcome.report:
             self.say(run.notes)
-            self._hold(Held(run.transaction, failure, source))
+            outcome.report.notes += self._hold(run, failure, source)
             if self.entry:
                 self.entry.roll_back()
             return self.fail(outcome.report, failure)
@@ -143,10 +143,10 @@ class Session:
             raise GuardRefused(note("pack-failed", reason=outcome.problem))
         monitor.progress.step("bringing the changes back")
         try:
-            committed = run.transaction.commit(monitor.interrupts)
+            committed = room.commit(run.transaction, monitor.interrupts, self.pool, self.say)
         except GuardRefused:
             self.pool.retire()  # or its next cell would overwrite the held results
-            self._hold(Held(run.transaction, failure, source))
+            self.say(n for n in self._hold(run, failure, source) if code_of(n) != "keep-offer")
             raise
         finally:
             monitor.progress.clear()
@@ -160,8 +160,8 @@ class Session:
             self._record(
                 failure, source, type(committed.error).__name__ if committed.error else None
             )
-            if self.held and self.held.failure is failure:
-                self.discard("A replay has done the cell's work.")
+            for work in [work for work in self.holding.works if work.failure is failure]:
+                self._let_go(work, "A replay has done the cell's work.", quietly=True)
         if outcome.memory_report:
             self.fail(outcome.memory_report, failure)
         if committed.error:
@@ -191,58 +191,81 @@ class Session:
     def say(self, notes: Iterable[str]) -> None:
         """Print what was not exact. A remark on a variable's nature is made only once."""
         for text in dict.fromkeys(notes):
-            if text not in self._said:
+            # The time that compiling took differs from cell to cell, but the remark is the same.
+            gist = "compiles-again" if code_of(text) == "compiles-again" else text
+            if gist not in self._said:
                 print(f"cudaguard: {text}", file=sys.stderr)
             if code_of(text) in _SAID_ONCE:
-                self._said.add(text)
+                self._said.add(gist)
 
     def show_epilogue(self) -> None:
         epilogue, self._epilogue = self._epilogue, []
         for output in epilogue:
             show(self.shell, output)
 
-    def keep(self, force: bool = False) -> str:
-        """Commit the held transaction. Raises GuardRefused if none is held that still fits."""
-        if self.held is None:
-            raise GuardRefused(self.why_no_work)
+    def keep(self, force: bool = False, number: int | None = None) -> str:
+        """Commit held work. Raises GuardRefused if none is held that still fits."""
+        if (work := self.holding.find(number)) is None:
+            why = self.why_no_work if number is None else note("no-work-of-cell", number=number)
+            raise GuardRefused(" ".join([why, *self.holding.reminders()]))
         health.require_context()
-        transaction, failure, source = self.held
+        transaction = work.transaction
         if not force and (conflicts := transaction.conflicts()):
             names = ", ".join(f"`{name}`" if name.isidentifier() else name for name in conflicts)
-            raise GuardRefused(note("keep-conflict", names=names))
+            cell = "" if number is None else f" {number}"
+            raise GuardRefused(note("keep-conflict", names=names, cell=cell))
         interrupts = Interrupts()
         with interrupts.held():
-            notes = transaction.commit(interrupts).notes
-        self.say(notes)
-        names = wording.names(transaction.changed_variables()) or "no variable"
-        failure.settle("kept")
-        self._record(failure, source, GuardError.__name__ if transaction.outcome.report else None)
-        self.discard("The work has been kept.")
-        return f"Kept the work that the cell did before it stopped. It changed {names}."
+            self.say(room.commit(transaction, interrupts, self.pool, self.say).notes)
+            work.failure.settle("kept")
+            error = GuardError.__name__ if transaction.outcome.report else None
+            self._record(work.failure, work.source, error)
+            self._let_go(work, "The work has been kept.", quietly=True)
+        return " ".join([work.describe_kept(), *self.holding.reminders()])
 
     def discard(self, why: str) -> None:
-        if self.held:
-            self.held.transaction.close()
-        self.held, self.why_no_work = None, why
+        for work in list(self.holding.works):
+            self._let_go(work, why)
+        self.why_no_work = why
         self.notify()
 
     def after_cell(self) -> None:
         self.show_epilogue()
-        if self.held and (name := self.held.transaction.abandoned()):
-            self.discard(f"`{name}` was deleted or replaced, so the failed cell's work was let go.")
+        for work in list(self.holding.works):
+            if name := work.transaction.abandoned():
+                self._let_go(work, note("work-abandoned", name=name))
+        self.cache.after_cell()
         self.notify()
 
     def notify(self) -> None:
         for callback in list(self.watchers):
             callback()
 
-    def _hold(self, held: Held) -> None:
-        problem = held.transaction.outcome.problem
-        why = f"The work could not be packed ({problem})." if problem else None
-        self.discard(why or "The worker was lost, and the cell's work with it.")
-        if held.transaction.outcome.payload:
-            held.transaction.hold()
-            self.held = held
+    def _let_go(self, work: Held, why: str, quietly: bool = False) -> None:
+        notes = self.holding.drop(work, why)
+        self.say([] if quietly else notes)
+        self.why_no_work = notes[0] if notes and not quietly else why
+        self.notify()
+
+    def _hold(self, run: WorkerRun, failure: Failure, source: Source) -> list[str]:
+        """Returns what to say of this cell's work, and of any that was held before."""
+        outcome, saving = run.outcome, run.saving
+        if outcome.payload is None:
+            why = f"The work could not be packed ({outcome.problem})." if outcome.problem else None
+            self.why_no_work = why or "The worker was lost, and the cell's work with it."
+            return self.holding.reminders()
+        shortfall = HostWork(run).notes() if outcome.host_only else None
+        changed = sorted(
+            {*run.transaction.changed_variables(), *run.holders_of(outcome.payload.updates)}
+        )
+        work = Held(
+            run.transaction, failure, source, run.monitor.seconds, changed, shortfall=shortfall
+        )
+        if saving.is_chosen and saving.last:
+            work.seconds, work.steps = saving.seconds, saving.last.steps
+        notes = self.holding.add(work)
+        self.notify()
+        return notes
 
     def _record(self, failure: Failure, source: Source, error: str | None) -> None:
         """Work that a replay or `keep` has committed belongs in the history, at this place."""

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
 from ipycudaguard.compat.methods import wrapped_method
-from ipycudaguard.diagnose.exceptions import shown_as, summary
+from ipycudaguard.diagnose.exceptions import is_out_of_memory, shown_as, summary
 from ipycudaguard.introspection import MISSING, package
 from ipycudaguard.log import log
 from ipycudaguard.protocol.to_worker import Outcome
@@ -54,6 +54,9 @@ class Transaction:
         self.outcome = Outcome("fault")
         # Variables that were assigned for a proxy's sake, which the worker's changes leave out.
         self.rebound: dict[str, Any] = {}
+        # Whether the last commit failed for lack of the GPU's memory.
+        self.lacked_memory = False
+        self.after_close: list[Callable[[], object]] = []
         self._results: BlobFile | None = None
         self._held = False
         # The kernel's state when the transaction was held.
@@ -80,6 +83,8 @@ class Transaction:
         """Roll back, if nothing was committed. A traceback may hold this object, so it empties."""
         self._cleanup.close()
         self.outcome.payload = None
+        while self.after_close:
+            self.after_close.pop(0)()
 
     def open_results(self, fd: int, on_progress: Callable[[int], None]) -> BlobFile:
         """Open the file that the worker writes to. It may have to outlive that worker."""
@@ -112,6 +117,7 @@ class Transaction:
             except BaseException as error:
                 log.debug("The commit failed before it changed anything.", exc_info=error)
                 settings.apply(settings.EARLY, early)
+                self.lacked_memory = is_out_of_memory(error)
                 table.forget(filter(table.objects.__contains__, new))
                 table.forget(index for index in table.objects if index >= FIRST_INDEX + batched)
                 table.plain.truncate(batched)

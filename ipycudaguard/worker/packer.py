@@ -3,8 +3,11 @@
 import subprocess
 from typing import Any
 
+import torch
+
 from ipycudaguard.introspection import MISSING, is_a
 from ipycudaguard.protocol.to_worker import ERROR_LABEL, Outcome
+from ipycudaguard.proxy.tables import WorkerTable, is_on_device
 from ipycudaguard.report.messages import note
 from ipycudaguard.state import addresses
 from ipycudaguard.state.graph.changes import ChangeDetector
@@ -26,7 +29,11 @@ _NOT_VARIABLES = ("__warningregistry__", "__builtins__", *COMPILER_GLOBALS)
 
 
 class Packer:
-    def __init__(self, detector: ChangeDetector, patcher: ModulePatcher, outcome: Outcome) -> None:
+    def __init__(
+        self, detector: ChangeDetector, patcher: ModulePatcher, outcome: Outcome, last: bool = True
+    ) -> None:
+        """Only the cell's `last` payload may leave objects behind in the worker."""
+        self._last = last
         self.detector, self.table = detector, detector.table
         self.patcher, self.outcome = patcher, outcome
         self._roots: list[tuple[str, Any]] = []
@@ -37,6 +44,25 @@ class Packer:
         self._roots.append((label, value))
         return len(self._roots) - 1
 
+    def leave_out_device(self) -> None:
+        """Take all that is on the GPU for unchanged, and an optimizer's counts of steps with it."""
+        table, signatures = self.table, self.detector.signatures
+        assert isinstance(table, WorkerTable)
+        table.device_is_lost = self.outcome.host_only = True
+        values = list(table.objects.values())
+        optimizers = [value for value in values if is_a(value, torch.optim.Optimizer)]
+        states = [own for value in optimizers for own in value.state.values() if is_a(own, dict)]
+        counts = [
+            part
+            for own in states
+            if any(map(is_on_device, own.values()))
+            for part in own.values()
+            if type(part) is torch.Tensor and not part.is_cuda
+        ]
+        storages = [count.untyped_storage() for count in counts]
+        for value in (*filter(is_on_device, values), *counts, *storages):
+            signatures.pop(table.indexes.get(id(value), -1), None)
+
     def add_changes(self, source: str) -> None:
         """Add the variables, objects, patches and libraries' entries that the cell has changed."""
         table, outcome, bindings = self.table, self.outcome, self.outcome.bindings
@@ -44,7 +70,8 @@ class Packer:
         assigned = list(patches.assigned(patches.targets(source), namespace, table.resolver))
         slots = self.patcher.changes([p for p, inside in assigned if not inside], table.resolver)
         entries, stuck = crossing(libraries.changes(), Digester(table), slots)
-        libraries.will_undo(entries)
+        if self._last:
+            libraries.will_undo(entries)
         outcome.losses += [note("library-state-stays", name=name) for name in stuck]
         self._updated, outcome.replaced = self.detector.changes(self.detector.everything())
         gone = {id(table.objects[index]) for index in outcome.replaced}
@@ -82,7 +109,7 @@ class Packer:
             if kind != LOST.name or args[1] or (root := table.root(index)) == ERROR_LABEL:
                 continue
             value, path, what = table.objects[index], table.path(index), args[0]
-            if token := residents.admit(value, table, sent):
+            if token := self._last and residents.admit(value, table, sent):
                 payload.records[index] = kind, [what, False, token], None
                 code = "process-stays" if is_a(value, subprocess.Popen) else "resident"
                 stayed.setdefault(root, note(code, path=path, type=what))

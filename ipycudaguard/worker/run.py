@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ipycudaguard import extensions
-from ipycudaguard.compat import cpython, pytorch, torch_settings
+from ipycudaguard.compat import compiler, cpython, pytorch, torch_settings
 from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose.dataset import inquiry
 from ipycudaguard.diagnose.exceptions import (
@@ -26,7 +26,7 @@ from ipycudaguard.protocol.to_kernel import (
     CellFinished,
     FetchVariable,
 )
-from ipycudaguard.protocol.to_worker import ERROR_LABEL, Descriptors, Job, Outcome
+from ipycudaguard.protocol.to_worker import ERROR_LABEL, Descriptors, DeviceFailed, Job, Outcome
 from ipycudaguard.proxy.client import ProxyClient
 from ipycudaguard.proxy.tables import WorkerTable
 from ipycudaguard.report.messages import note
@@ -36,23 +36,47 @@ from ipycudaguard.state.graph.changes import ChangeDetector
 from ipycudaguard.state.graph.lost import LOST, Lost
 from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.payload import no_collection
+from ipycudaguard.state.graph.reducers.tensors import keeping_loaders
+from ipycudaguard.state.graph.unheld import Unheld
 from ipycudaguard.state.modules.holders import spelled
 from ipycudaguard.state.modules.patcher import ModulePatcher
 from ipycudaguard.state.modules.resolver import Resolver, specials
 from ipycudaguard.worker import residents, tracebacks
+from ipycudaguard.worker.block_cache import BlockCache
 from ipycudaguard.worker.deferred import DeferredBytes
 from ipycudaguard.worker.execution import Execution
 from ipycudaguard.worker.packer import Packer
 from ipycudaguard.worker.release import release
 from ipycudaguard.worker.shell import WorkerShell
+from ipycudaguard.worker.snapshots import Snapshots
+
+# A `with` block around a training loop sets these only for a while, so a snapshot leaves them out.
+_TEMPORARY = (
+    "grad mode",
+    "autocast mode",
+    "anomaly mode",
+    "attention kernels",
+    "torch's default device",
+    "torch's global hooks",
+)
+_NEED_A_CONTEXT = (
+    "CUDA's random streams",
+    "the share of each GPU's memory",
+    torch_settings.CURRENT_DEVICE,
+)
 
 
 class JobRun:
     def __init__(
-        self, job: Job, shell: WorkerShell, patcher: ModulePatcher, files: Descriptors
+        self,
+        job: Job,
+        shell: WorkerShell,
+        patcher: ModulePatcher,
+        files: Descriptors,
+        cache: BlockCache,
     ) -> None:
         self.job, self.shell, self.patcher = job, shell, patcher
-        self.libraries = patcher.libraries
+        self.libraries, self.cache = patcher.libraries, cache
         self.link, self.namespace = shell.link, shell.user_ns
         self.table = WorkerTable(Resolver(patcher.watcher, specials(shell)))
         self.detector = ChangeDetector(self.table)
@@ -62,6 +86,8 @@ class JobRun:
         self._results = BlobFile(os.dup(files.inbound), on_progress=progress.advance)
         self.proxies = ProxyClient(self.detector, self.link, outbound, self._results)
         self._deferred: DeferredBytes | None = None
+        self._unheld = Unheld(self.detector, ())
+        self._snapshots = Snapshots(self.link, self._results, self._pack_snapshot)
         # How things stood before the cell, to tell what it changes.
         self._stock = dict(self.namespace)
         self._settings: dict[str, int] = {}
@@ -72,6 +98,7 @@ class JobRun:
         cleanup.callback(outbound.close)
         cleanup.callback(release, self.table)
         cleanup.callback(self.detector.clear)
+        cleanup.callback(lambda: self._unheld.clear())
         cleanup.callback(self._reset_shell)
         cleanup.callback(extensions.replace, {})
         cleanup.callback(self.table.resolver.unanchor)
@@ -91,10 +118,13 @@ class JobRun:
             self._give_up(error)
             return
         log.debug("Loaded %d objects. Running in mode %r.", len(self.table.objects), self.job.mode)
-        raised = Execution(self.job, self.shell, self.patcher, self.table, outcome).run()
-        outcome.imports = [name for name in list(sys.modules) if name not in self._modules]
+        raised = self._execute()
+        outcome.imports = self._imports()
         outcome.used_cuda = torch.cuda.is_initialized()
-        if outcome.reusable and self.job.commits:
+        # After a device assert a snapshot is worth more than the host's objects alone.
+        if self.job.commits and (outcome.reusable or not self._snapshots.count):
+            if not outcome.reusable:
+                self.link.call(DeviceFailed(outcome))
             self.link.call(CellFinished())
             try:
                 with no_collection():
@@ -105,6 +135,8 @@ class JobRun:
         # After a rollback the worker would remember imports and registrations that never happened.
         committed = outcome.payload and not outcome.report
         outcome.reusable = bool(committed and not self._left_threads())
+        if outcome.reusable:
+            self.cache.propose(self.job, self.table, outcome)
 
     @property
     def cleans_up_first(self) -> bool:
@@ -151,6 +183,7 @@ class JobRun:
         table.resolver.differing = job.differing
         residents.keep_only(job.residents)
         table.makers[LOST.name] = residents.find
+        self.cache.supply(job, table)
         values, built = self.proxies.unpack(job.payload)
         table.variables.update(self._stock)
         bind({name: values[at] for name, at in job.bindings.variables.items()})
@@ -182,19 +215,57 @@ class JobRun:
     def _digest(self, values: dict[str, Any]) -> dict[str, int]:
         return {name: self.detector.digest(value) for name, value in values.items()}
 
+    def _execute(self) -> BaseException | None:
+        job, compiling = self.job, compiler.seconds_compiling()
+        self._unheld = Unheld(self.detector, job.exclusive)
+        with contextlib.ExitStack() as stack:
+            if job.save_every is not None and job.commits:
+                stack.enter_context(self._snapshots.every(job.save_every, job.cells[0].filename))
+            raised = Execution(job, self.shell, self.patcher, self.table, self.outcome).run()
+        if seconds := compiler.seconds_compiling() - compiling:
+            self.outcome.notes.append(note("compiles-again", seconds=seconds))
+        return raised
+
+    def _imports(self) -> list[str]:
+        return [name for name in list(sys.modules) if name not in self._modules]
+
     def _pack(self, error: BaseException | None) -> None:
         packer = Packer(self.detector, self.patcher, self.outcome)
-        packer.add_changes(self.job.cells[-1].source)
-        late, early = settings.frozen(settings.LATE), settings.capture(settings.EARLY)
-        for name, digest in self._digest(late).items():
-            if digest != self._settings.get(name):
-                self.outcome.bindings.settings[name] = packer.add(name, late[name])
-        self.outcome.early = {name: v for name, v in early.items() if v != self._early[name]}
+        self._unheld.take_back(self.detector)
+        if not self.outcome.reusable:
+            packer.leave_out_device()
+        self._add_changes(packer, _NEED_A_CONTEXT if self.outcome.host_only else ())
         self.outcome.results = [packer.add("_", result) for result in self.shell.results]
         if error:
             frames = tracebacks.frames(error, self.namespace)
             self.outcome.error = packer.add(ERROR_LABEL, Inline((error, frames)))
         self._deferred = packer.finish(self._results)
+
+    def _pack_snapshot(self, file: BlobFile) -> tuple[Outcome, int]:
+        """It works on a copy of the table, since the kernel will most likely never unpack it."""
+        outcome, detector = Outcome("fault", imports=self._imports()), self.detector.copy()
+        try:
+            with no_collection(), keeping_loaders():
+                packer = Packer(detector, self.patcher, outcome, last=False)
+                self._unheld.take_back(detector)
+                self._add_changes(packer, _TEMPORARY)
+                packer.finish(file).write()
+                outcome.losses += detector.table.take_notes()
+        finally:
+            detector.table.clear()
+        self.table.next = detector.table.next
+        return outcome, self.table.next
+
+    def _add_changes(self, packer: Packer, but_settings: tuple[str, ...]) -> None:
+        outcome = packer.outcome
+        outcome.freed = self._unheld.freed(packer.detector)
+        packer.add_changes(self.job.cells[-1].source)
+        rows = {name: row for name, row in settings.LATE.items() if name not in but_settings}
+        late, early = settings.frozen(rows), settings.capture(settings.EARLY)
+        for name, digest in self._digest(late).items():
+            if digest != self._settings.get(name):
+                outcome.bindings.settings[name] = packer.add(name, late[name])
+        outcome.early = {name: v for name, v in early.items() if v != self._early[name]}
 
     def _left_threads(self) -> bool:
         """Whether the cell's own code still runs, on copies that are about to go."""

@@ -19,11 +19,13 @@ from ipycudaguard.process.channel import Channel, Disconnected
 from ipycudaguard.process.link import KernelLink
 from ipycudaguard.protocol.to_kernel import Log
 from ipycudaguard.protocol.to_worker import (
+    NO_MEMORY,
     CompareHolders,
     CompareModules,
     Descriptors,
     Hello,
     Job,
+    KeepBlocks,
     Outcome,
     ShellIdentity,
     UseCards,
@@ -34,6 +36,7 @@ from ipycudaguard.state.graph.reducers import load_kinds
 from ipycudaguard.state.modules.comparison import Differences
 from ipycudaguard.state.modules.patcher import ModulePatcher, import_quietly
 from ipycudaguard.worker import shell, side_effects, streams
+from ipycudaguard.worker.block_cache import BlockCache
 from ipycudaguard.worker.run import JobRun
 
 load_kinds("torch")
@@ -53,6 +56,7 @@ class Server:
     def __init__(self, link: KernelLink, files: Descriptors) -> None:
         self.link, self.files = link, files
         self.last: JobRun | None = None
+        self.cache = BlockCache()
 
     def run(self) -> NoReturn:
         with self.link.channel.serving(
@@ -61,6 +65,7 @@ class Server:
             UseCards.handled_by(_use_cards),
             CompareModules.handled_by(self._compare),
             CompareHolders.handled_by(lambda asked: _patcher.libraries.baseline(asked.digests)),
+            KeepBlocks.handled_by(lambda kept: self.cache.keep_only(kept.keys)),
             Job.handled_by(self._run_job),
         ):
             while True:
@@ -71,6 +76,7 @@ class Server:
                 if self.last and self.last.outcome.reusable:
                     self.last.clean_up()
                     self.last = None
+                    self.cache.accept()
                     _patcher.refresh()
                     gc.freeze()
 
@@ -94,7 +100,7 @@ class Server:
         # A widget needs the kernel's comms, and must outlive this process, so it is made there.
         Widget.__new__ = lambda cls, *args, **kwargs: self._call_in_kernel(cls, *args, **kwargs)
         self.link.begin()
-        self.last = run = JobRun(job, _shell, _patcher, self.files)
+        self.last = run = JobRun(job, _shell, _patcher, self.files, self.cache)
         run.perform()
         if run.cleans_up_first:
             self.link.end()  # no destructor may reach the kernel
@@ -150,6 +156,8 @@ def serve(descriptors: Sequence[int], identity: Sequence[Any]) -> NoReturn:
         Server(_shell.link, files).run()
     except Disconnected:
         os._exit(0)
+    except MemoryError:
+        os.write(Descriptors(*descriptors).crash, NO_MEMORY.encode())
     except BaseException:
         traceback.print_exc(file=streams.STDERR)
     os._exit(1)

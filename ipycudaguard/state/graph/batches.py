@@ -6,7 +6,7 @@ Every loop over the members of a batch runs in C. That is what makes a batch che
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, cycle, islice, repeat
-from operator import is_
+from operator import eq, is_, setitem
 from typing import Any, NamedTuple
 
 CLASSES: dict[str, type] = {"dict": dict, "list": list, "tuple": tuple}
@@ -33,28 +33,39 @@ class Batch(NamedTuple):
     def fill(self, members: Sequence[Any]) -> None:
         """Put the content into empty lists or dicts."""
         if self.cls is list:
-            deque(map(list.extend, members, self.slices()), maxlen=0)
-            return
-        keys: Iterator[Any] = repeat(self.keys)
-        if len(self.keys) == len(self.values):
-            keys = map(islice, repeat(iter(self.keys)), self.lengths)
-        deque(map(dict.update, members, map(zip, keys, repeat(iter(self.values)))), maxlen=0)
+            _run(map(list.extend, members, self.slices()))
+        elif len(self.keys) < len(self.values):
+            for at, key in enumerate(self.keys):
+                _run(map(setitem, members, repeat(key), self.values[at :: len(self.keys)]))
+        else:
+            owners = chain.from_iterable(map(repeat, members, self.lengths))
+            _run(map(setitem, owners, self.keys, self.values))
 
     def changed(self, members: Sequence[Any]) -> list[int]:
         """The positions of the containers that no longer hold these very objects."""
-        now = read(self.cls, members)
-        if now.lengths == self.lengths and all(map(_same, now[2:], self[2:])):
+        lengths, keys, values = _content(self.cls, members)
+        same = chain(map(eq, lengths, self.lengths), map(is_, keys, cycle(self.keys)))
+        if all(chain(same, map(is_, values, self.values))):
             return []
+        now = read(self.cls, members)
         rows = enumerate(zip(now.rows(), self.rows(), strict=True))
         # Equal keys that are listed once may be different objects, so strings count by value.
         return [at for at, (a, b) in rows if not (_same(a[1], b[1]) and _same_keys(a[0], b[0]))]
 
 
-def read(cls: type, members: Sequence[Any]) -> Batch:
+def _run(calls: Iterator[Any]) -> None:
+    deque(calls, maxlen=0)
+
+
+def _content(cls: type, members: Sequence[Any]) -> tuple[Iterator[Any], ...]:
     keys = chain.from_iterable(members if cls is dict else ())
     values = chain.from_iterable(map(dict.values, members) if cls is dict else members)
+    return map(len, members), keys, values
+
+
+def read(cls: type, members: Sequence[Any]) -> Batch:
     # No thread can run within this one call, so the three lists agree with each other.
-    batch = Batch(cls, *map(list, (map(len, members), keys, values)))  # type: ignore[arg-type]
+    batch = Batch(cls, *map(list, _content(cls, members)))
     first = batch.keys[: batch.lengths[0]]
     alike = first and batch.lengths.count(len(first)) == len(members)
     if alike and {str}.issuperset(map(type, batch.keys)) and batch.keys == first * len(members):

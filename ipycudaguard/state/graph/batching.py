@@ -5,15 +5,15 @@ container that is still empty.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, repeat
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from ipycudaguard.introspection import ATOMS
 from ipycudaguard.state.graph import batches
 from ipycudaguard.state.graph.batches import CLASSES, Batch
-from ipycudaguard.state.graph.plain import FIRST_INDEX, BatchRecord, Column
+from ipycudaguard.state.graph.plain import BatchRecord, Column, addresses
 from ipycudaguard.state.graph.reducers.containers import has_addresses
 from ipycudaguard.state.graph.table import ObjectTable
 
@@ -26,20 +26,38 @@ _CONTAINERS = frozenset(CLASSES.values())
 _PLAIN = ATOMS | _CONTAINERS
 
 Encode = Callable[[Sequence[Any]], list[Any]]
-Found = list[tuple[list[Any], Batch]]
 
 
 def column(table: ObjectTable, values: Sequence[Any], encode: Encode) -> Column | None:
     """Encode the values as a column, if any of them have crossed in batches."""
     if not table.plain.objects or _CONTAINERS.isdisjoint(map(type, values)):
         return None
-    numbers = table.plain.numbers(values)
+    numbers = table.plain.numbers(addresses(values))
     if (others := numbers < 0).all():
         return None
     mask = others.tobytes()
     rest = list(compress(values, mask)) if others.any() else []
     encoded = rest if ATOMS.issuperset(map(type, rest)) else encode(rest)
     return {"mask": mask, "numbers": numbers[~others].tobytes(), "others": encoded}
+
+
+class _Read(NamedTuple):
+    """Some containers and their content, with the classes and the containers in that content."""
+
+    members: list[Any]
+    batch: Batch
+    classes: set[type]
+    held: list[Any]
+
+
+def _read(cls: type, members: list[Any]) -> _Read:
+    batch = batches.read(cls, members)
+    return _Read(members, batch, *_survey(batch.keys, batch.values))
+
+
+def _survey(keys: list[Any], values: list[Any]) -> tuple[set[type], list[Any]]:
+    classes = {*map(type, keys), *map(type, values)}
+    return classes, [] if classes <= ATOMS else _containers(keys + values)
 
 
 class Batcher:
@@ -59,11 +77,11 @@ class Batcher:
         for at in range(0, len(starts), _MOST):
             while (found := self._explore(starts[at : at + _MOST])) is None:
                 pass  # Each failed try sets some containers apart.
-            for members, batch in reversed(found):
-                self.table.plain.add(members, holder, batch)
-            for _, batch in reversed(found):
-                parts = (self._encode(part, encode) for part in (batch.keys, batch.values))
-                self.records.append((batch.cls.__name__, holder, batch.lengths, *parts))
+            for read in reversed(found):
+                self.table.plain.add(read.members, holder, read.batch)
+            for _, (cls, lengths, keys, items), _, held in reversed(found):
+                parts = [self._encode(part, encode) if held else part for part in (keys, items)]
+                self.records.append((cls.__name__, holder, lengths, parts[0], parts[1]))
 
     def forget(self) -> None:
         """Let go of the containers that were set apart, which have their own records by now."""
@@ -72,78 +90,71 @@ class Batcher:
     def _encode(self, values: list[Any], encode: Encode) -> Any:
         if ATOMS.issuperset(map(type, values)):
             return values
-        return column(self.table, values, encode) or encode(values)
+        made = column(self.table, values, encode)
+        return made or {"mask": b"\1" * len(values), "numbers": b"", "others": encode(values)}
 
-    def _explore(self, starts: list[Any]) -> Found | None:
+    def _explore(self, starts: list[Any]) -> list[_Read] | None:
         """The batches that these reach, level by level, or None if some must stay out."""
-        found: Found = []
+        found: list[_Read] = []
         seen: set[int] = set()
         unfit: list[int] = []
-        level, depth = self._fresh(starts, seen), 0
-        while level:
-            seen.update(map(id, level))
-            children, first = list[Any](), len(found)
-            for cls in CLASSES.values():
-                alike = list(compress(level, map(is_, map(type, level), repeat(cls))))
-                for at in range(0, len(alike), _MOST):
-                    found.append((members := alike[at : at + _MOST], batches.read(cls, members)))
-            inside = [_containers(b.keys) + _containers(b.values) for _, b in found[first:]]
-            for held in inside:
-                children += held
-            level = self._fresh(children, seen)
-            for (members, batch), held in zip(found[first:], inside, strict=True):
-                if not self._fits(batch.cls, batch.keys, batch.values, held, seen):
-                    rows = zip(members, batch.rows(), strict=True)
+        level = self._fresh(starts, seen)
+        for _ in range(_DEEPEST):
+            if not level:
+                break
+            seen.update(level)
+            reads = [_read(cls, members) for cls, members in _by_class(list(level.values()))]
+            level = self._fresh([child for read in reads for child in read.held], seen)
+            for members, batch, classes, held in reads:
+                if not self._fits(batch.cls, batch.keys, classes, held, seen):
                     unfit += (
                         id(member)
-                        for member, (keys, values) in rows
-                        if not self._fits(batch.cls, keys, values, _containers(keys + values), seen)
+                        for member, (keys, values) in zip(members, batch.rows(), strict=True)
+                        if not self._fits(batch.cls, keys, *_survey(keys, values), seen)
                     )
-            if (depth := depth + 1) == _DEEPEST:
-                self._apart.update(zip(map(id, level), level, strict=True))
-                unfit += map(id, level)
-                break
-        if not unfit:
+            found += reads
+        self._apart |= level
+        if not (unfit or level):
             return found
-        self._set_apart(unfit, found)
+        self._set_apart([*unfit, *level], found)
         return None
 
-    def _fresh(self, containers: list[Any], seen: set[int]) -> list[Any]:
-        """Those that are new, each once. One that has a name or an index is set apart."""
-        table, by_id = self.table, dict(zip(map(id, containers), containers, strict=True))
-        for address in seen.intersection(by_id):
-            del by_id[address]
-        known = table.indexes, table.unheld, table.resolver.watcher.index, self._apart
-        taken = {id(value) for value in table.resolver.specials.values()} & by_id.keys()
-        for address in taken.union(*(by_id.keys() & ids.keys() for ids in known)):
-            value = by_id.pop(address)
-            if address not in self._apart and table.indexes.get(address, 0) < FIRST_INDEX:
+    def _fresh(self, containers: list[Any], seen: set[int]) -> dict[int, Any]:
+        """By id, those that are new. One that has a name or an index is set apart."""
+        if not containers:
+            return {}
+        table, ids = self.table, addresses(containers)
+        pairs = zip(ids.tolist(), containers, strict=True)
+        fresh = dict(compress(pairs, (table.plain.numbers(ids) < 0).tobytes()))
+        for address in fresh.keys() & seen:
+            del fresh[address]
+        specials = dict.fromkeys(map(id, table.resolver.specials.values()))
+        known = table.indexes, table.unheld, table.resolver.watcher.index, self._apart, specials
+        for address in set[int]().union(*(fresh.keys() & taken.keys() for taken in known)):
+            value = fresh.pop(address)
+            if address not in self._apart:
                 self._apart[address] = value
                 if _is_flat(value):
                     self._flat[address] = value
-        fresh = list(by_id.values())
-        if fresh and table.plain.objects:
-            return list(compress(fresh, (table.plain.numbers(fresh) < 0).tobytes()))
         return fresh
 
     def _fits(
-        self, cls: type, keys: list[Any], values: list[Any], held: list[Any], seen: set[int]
+        self, cls: type, keys: list[Any], classes: set[type], held: list[Any], seen: set[int]
     ) -> bool:
-        """Whether this content may be in a batch. `held` has the containers in it."""
-        types = _PLAIN.issuperset(map(type, keys)) and _PLAIN.issuperset(map(type, values))
-        if not types or has_addresses(keys):
+        """Whether some content may be in a batch. `held` has the containers in it."""
+        if not classes <= _PLAIN or (int in classes and has_addresses(keys)):
             return False
-        if not self._apart.keys() & map(id, held) <= self._flat.keys():
+        if held and not self._apart.keys() & addresses(held).tolist() <= self._flat.keys():
             return False
         # Tuples are made from the deepest level up, so one cannot hold a tuple of its own level.
         return cls is not tuple or seen.isdisjoint(id(v) for v in held if type(v) is tuple)
 
-    def _set_apart(self, unfit: list[int], found: Found) -> None:
+    def _set_apart(self, unfit: list[int], found: list[_Read]) -> None:
         """Whatever holds a container that must stay out, stays out too."""
         by_id, holders = dict[int, Any](), defaultdict[int, list[int]](list)
-        for members, batch in found:
+        for members, batch, _, held in found:
             by_id.update(zip(map(id, members), members, strict=True))
-            if _containers(batch.keys) or _containers(batch.values):
+            if held:
                 for member, (keys, values) in zip(members, batch.rows(), strict=True):
                     for child in _containers(keys + values):
                         holders[id(child)].append(id(member))
@@ -153,9 +164,14 @@ class Batcher:
             unfit += holders.pop(address, ())
 
 
-def _containers(values: Iterable[Any]) -> list[Any]:
-    if ATOMS.issuperset(map(type, values)):
-        return []
+def _by_class(containers: list[Any]) -> Iterator[tuple[type, list[Any]]]:
+    classes = list(map(type, containers))
+    for cls in filter(set(classes).__contains__, CLASSES.values()):
+        alike = list(compress(containers, map(is_, classes, repeat(cls))))
+        yield from ((cls, alike[at : at + _MOST]) for at in range(0, len(alike), _MOST))
+
+
+def _containers(values: Sequence[Any]) -> list[Any]:
     return list(compress(values, map(_CONTAINERS.__contains__, map(type, values))))
 
 

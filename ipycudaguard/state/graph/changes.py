@@ -37,6 +37,11 @@ class ChangeDetector:
         # The containers in batches that `drifted` has been asked about, if it is to answer at all.
         self._asked: set[int] | None = None
 
+    def copy(self) -> "ChangeDetector":
+        twin = ChangeDetector(self.table.copy())
+        twin.signatures = dict(self.signatures)
+        return twin
+
     def mark(self, indexes: Iterable[int]) -> None:
         """Take these objects' present state as the one that the other side has."""
         probe, indexes = Digester(self.table), list(indexes)

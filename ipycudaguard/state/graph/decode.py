@@ -40,6 +40,7 @@ class Decoder:
         self._objects = table.objects
         self._refill: list[int] = []
         self._bound_early: list[str] = []
+        self._batched, self._ran_hooks = len(table.plain.objects), False
 
     def stage(self) -> None:
         try:
@@ -70,7 +71,7 @@ class Decoder:
     def _build_batches(self) -> None:
         batches = self.payload.batches
         for _, holder, _, *parts in batches:
-            for index in references([part for part in parts if not _is_atoms(part)]):
+            for index in references([part for part in parts if type(part) is dict]):
                 if index not in self._objects:
                     self._build(holder, index)
         self.table.plain.build(batches, self._decode_group)
@@ -88,6 +89,8 @@ class Decoder:
                 self.table.note_at(index, "update-failed", reason=summary(error))
         self._fill_again()
         self._unbind()
+        if self._ran_hooks:  # What a hook has done to its own state is no change by the cell.
+            self.table.plain.mark(self._batched)
         for index in self.built:
             if index not in self.table.failures and (set_path := self._kind(index).set_path):
                 set_path(self._objects[index], functools.partial(self.table.path, index))
@@ -145,6 +148,8 @@ class Decoder:
             self._give_up(index, LookupError(f"it is made from one that failed: {broken[0]}"))
             return
         make = self.table.makers.get(name, kind.make)
+        if index in table.ready:
+            make = lambda *args: table.ready.pop(index)  # noqa: E731
         try:
             yield from self._with_globals(lambda: table.put(index, make(*self._decode(args))))
         except Exception as error:
@@ -228,6 +233,7 @@ class Decoder:
         name = self.payload.records[index][0]
         if name not in KINDS:
             load_kinds(name)
+        self._ran_hooks |= name == HOOKED.name
         return KINDS[name]
 
     def _decode(self, encoded: list[Any]) -> list[Any]:

@@ -7,6 +7,9 @@ from typing import Any, NoReturn
 from ipycudaguard.report.messages import note
 from ipycudaguard.state.graph.kinds import Kind
 
+# What a stand-in is for, when a device assert has made the tensor unreadable.
+ON_DEVICE = "a tensor on the GPU"
+
 
 class LostError(RuntimeError):
     """The notebook used an object that stayed behind in a worker."""

@@ -6,7 +6,7 @@ One of them gets an entry in the object table only when something refers to it a
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import repeat, starmap
+from itertools import repeat, starmap, takewhile
 from typing import Any
 
 from ipycudaguard.state.graph import batches
@@ -17,7 +17,8 @@ FIRST_INDEX = 1 << 40
 # A long sequence that holds numbered containers is encoded as a dict. "mask" has a byte for each
 # value, which says whether that is the next of the "numbers" or the next of the encoded "others".
 Column = dict[str, Any]
-# A batch as it is sent: its class, what holds it, and its lengths, encoded keys and encoded values.
+# A batch as it is sent: its class, what holds it, its lengths, its keys and its values. Each of the
+# last two is a list of atoms, or a column.
 BatchRecord = tuple[str, int | str, list[int], Any, Any]
 
 
@@ -30,13 +31,19 @@ class Span:
     holder: int | str
 
 
+def addresses(values: Sequence[Any]) -> Any:
+    """An array of the values' ids. `id` itself is slow, since each call is audited."""
+    import numpy as np  # A kernel that moves no plain data is spared the import.
+
+    return np.frombuffer(np.fromiter(values, object, len(values)).tobytes(), np.intp)
+
+
 class PlainData:
     def __init__(self) -> None:
         self.objects: list[Any] = []
         self.spans: list[Span] = []
         # What the other process has of each batch of lists or dicts.
         self._marks: dict[Span, Batch] = {}
-        self._unmarked: list[Span] = []
         # Sorted arrays of ids, each with its numbers. A dict would take half as much as the data.
         self._runs: list[tuple[Any, Any]] = []
         self._indexed = 0
@@ -60,13 +67,11 @@ class PlainData:
         del self.objects[count:]
         self.spans = [span for span in self.spans if span.start < count]
         self._marks = {span: batch for span, batch in self._marks.items() if span.start < count}
-        self._runs, self._indexed, self._unmarked = [], 0, []
+        self._runs, self._indexed = [], 0
 
     def credit(self, first: int, holder: int) -> None:
         """Name the batches from this number on after `holder`, if nothing else has reached them."""
-        for span in reversed(self.spans):
-            if span.start < first:
-                break
+        for span in takewhile(lambda span: span.start >= first, reversed(self.spans)):
             span.holder = span.holder or holder
 
     def span(self, number: int) -> Span:
@@ -80,12 +85,11 @@ class PlainData:
                 return int(numbers[at])
         return None
 
-    def numbers(self, values: Sequence[Any]) -> Any:
-        """An array with each value's number, or -1."""
-        import numpy as np  # A kernel that moves no plain data is spared the import.
+    def numbers(self, wanted: Any) -> Any:
+        """For an array of ids, an array with the number of each, or -1."""
+        import numpy as np
 
-        wanted = np.fromiter(map(id, values), np.int64, len(values))
-        found = np.full(len(values), -1, np.int32)
+        found = np.full(len(wanted), -1, np.int32)
         for ids, numbers in self._index():
             at = ids.searchsorted(wanted).clip(max=len(ids) - 1)
             np.copyto(found, numbers[at], where=ids[at] == wanted)
@@ -95,7 +99,7 @@ class PlainData:
         if self._indexed < len(self.objects):
             import numpy as np
 
-            ids = np.fromiter(map(id, self.objects[self._indexed :]), np.int64)
+            ids = addresses(self.objects[self._indexed :])
             numbers = np.arange(self._indexed, len(self.objects), dtype=np.int32)
             # Runs of like size are merged, which keeps them few, and the work of adding linear.
             while self._runs and len(self._runs[-1][0]) <= 2 * len(ids):
@@ -106,7 +110,7 @@ class PlainData:
             self._indexed = len(self.objects)
         return self._runs
 
-    def build(self, records: list[BatchRecord], decode: Callable[[Any], list[Any]]) -> None:
+    def build(self, records: list[BatchRecord], decode: Callable[[Column], list[Any]]) -> None:
         """Make the containers of a payload. The records are in the order that tuples need."""
         spans = []
         for name, holder, lengths, _, _ in records:
@@ -114,13 +118,14 @@ class PlainData:
         # A tuple cannot be filled later, so all tuples come before the content of the others.
         pairs = zip(spans, records, strict=True)
         for span, record in sorted(pairs, key=lambda pair: pair[1][0] != "tuple"):
-            name, _, lengths, keys, values = record
-            batch = Batch(CLASSES[name], lengths, decode(keys), decode(values))
+            name, _, lengths, *parts = record
+            keys, values = (part if type(part) is list else decode(part) for part in parts)
+            batch = Batch(CLASSES[name], lengths, keys, values)
             if batch.cls is tuple:
                 self.objects[span.start : span.stop] = map(tuple, batch.slices())
             else:
                 batch.fill(self.objects[span.start : span.stop])
-                self._unmarked.append(span)
+                self._marks[span] = batch
 
     def expand(self, column: Column, others: list[Any]) -> list[Any]:
         """The values of a column, given its decoded `others`."""
@@ -130,12 +135,12 @@ class PlainData:
         sources = members, iter(others)
         return list(map(next, map(sources.__getitem__, column["mask"])))
 
-    def mark(self) -> None:
-        """Take the present content of newly built batches as the one that the other side has."""
-        while self._unmarked:
-            span = self._unmarked.pop()
-            members = self.objects[span.start : span.stop]
-            self._marks[span] = batches.read(type(members[0]), members)
+    def mark(self, first: int) -> None:
+        """Take the present content of the batches from this number on for the other side's."""
+        for span in takewhile(lambda span: span.start >= first, reversed(self.spans)):
+            if span in self._marks:
+                members = self.objects[span.start : span.stop]
+                self._marks[span] = batches.read(type(members[0]), members)
 
     def changed(self, spans: Sequence[Span]) -> list[int]:
         """The numbers of the containers in these batches that differ from their marks."""

@@ -2,10 +2,11 @@
 
 import bisect
 import contextlib
+import copy
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from ipycudaguard.introspection import MISSING, attributes, is_a
 from ipycudaguard.report.messages import note
@@ -44,7 +45,7 @@ class ObjectTable:
         self.parents: dict[int, int | str] = {}
         self.next = 0
         self.plain = PlainData()
-        # By id, the indexes of objects that the table has let go of, so that the cell can free them.
+        # By id, the indexes of objects that the table has let go of, for the cell to free.
         self.unheld: dict[int, int] = {}
         self.hold_again: Callable[[], object] = lambda: None
         # Whether a payload is being made or built. Its objects' numbers are known on one side.
@@ -58,6 +59,8 @@ class ObjectTable:
         self.digests: dict[int, int | None] = {}
         # Why an object could not be built here.
         self.failures: dict[int, str] = {}
+        # Objects that are here already with the right bytes, and need only be filled.
+        self.ready: dict[int, Any] = {}
         self.reducers: dict[int, tuple[type, Callable[..., Description]]] = {}
         # What makes an object here, where that is not its kind's own `make`.
         self.makers: dict[str, Callable[..., Any]] = {
@@ -67,6 +70,17 @@ class ObjectTable:
         self._notes: list[tuple[int, str, dict[str, str]]] = []
         self._addresses: list[tuple[int, int, Callable[[Any], Memory]]] = []
         self._edges: dict[int, dict[int, str]] = {}
+
+    def copy(self) -> Self:
+        """A table on which to make a payload that the other process may never unpack."""
+        twin = copy.copy(self)
+        own = ("variables", "objects", "indexes", "parents", "copied", "kinds", "owners", "digests")
+        for name in (*own, "ready", "plain", "unheld", "_addresses"):
+            setattr(twin, name, getattr(self, name).copy())
+        vars(twin).update(_notes=[], _edges={}, hold_again=lambda: None)
+        # Batches are numbered as they are unpacked, so none may be passed over.
+        twin.sends_batches = False
+        return twin
 
     def divert(self, value: object, can_move: Callable[[object], bool]) -> Description | None:
         """A description that overrides the reducers, for an object that is about to be sent."""
@@ -153,6 +167,7 @@ class ObjectTable:
             self.parents,
             self.copied,
             self.kinds,
+            self.ready,
         ):
             held.clear()
         self.plain.truncate()

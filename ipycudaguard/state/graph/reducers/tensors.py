@@ -1,5 +1,6 @@
 """Tensors, as views on storages, with their gradients, hooks and version counters."""
 
+import contextlib
 import math
 import multiprocessing
 import warnings
@@ -216,10 +217,28 @@ def _tensor(tensor: Any, encoder: EncoderView) -> Description:
         return Description(TENSOR, args, (cls, geometry, *autograd, *pairs(vars(tensor))))
 
 
+_set_aside: list[tuple[Any, Any]] | None = None
+
+
+@contextlib.contextmanager
+def keeping_loaders() -> Iterator[None]:
+    """For a payload that is made in mid-cell. The loaders get their processes back afterwards."""
+    global _set_aside
+    _set_aside = []
+    try:
+        yield
+    finally:
+        for loader, before in _set_aside:
+            vars(loader).update(before)
+        _set_aside = None
+
+
 @reduces(torch.utils.data.DataLoader)
 def _loader(loader: Any, encoder: EncoderView) -> Description:
     """A loader's processes cannot leave the worker, and the loader must not keep their remains."""
     if not encoder.table.stays and pytorch.has_own_processes(loader):
         encoder.table.note(loader, "loader-restarts")
+        if _set_aside is not None:
+            _set_aside.append((loader, dict(vars(loader))))
         pytorch.forget_processes(loader)
     return reducer_for(type(loader))(loader, encoder)

@@ -1,0 +1,98 @@
+"""The kernel's account of the host tensors and arrays that the warm worker keeps between cells."""
+
+import contextlib
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from ipycudaguard.process.channel import Disconnected
+from ipycudaguard.protocol.to_worker import CachedBlock, KeepBlocks, Outcome
+from ipycudaguard.session.pool import Pool
+from ipycudaguard.state.graph import memory
+from ipycudaguard.state.graph.table import ObjectTable
+
+_SMALLEST = 1 << 20
+
+
+@dataclass
+class _Block:
+    size: int
+    form: object
+    # The variable through which it was reached, and the id of that variable's value.
+    variable: str
+    value: int
+    # An array has none, since NumPy refuses to resize one that has a weak reference.
+    storage: weakref.ref[Any] | None
+
+
+class BlockCache:
+    """Blocks go by their ids. A wrong guess costs only time, since digests decide."""
+
+    def __init__(self, pool: Pool, namespace: dict[str, Any]) -> None:
+        self.pool, self.namespace = pool, namespace
+        self._blocks: dict[int, _Block] = {}  # The one that was used longest ago comes first.
+        self._worker: object = None
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self._current().values())
+
+    def offer(self, table: ObjectTable, budget: int) -> dict[int, CachedBlock]:
+        """Choose the blocks of this cell that the worker may keep, within the budget."""
+        before, offered, mine, room = self._current(), {}, {}, budget
+        for index, kind in table.owners.items():
+            value, held = table.objects[index], table.memory(index)
+            form = _form(value, kind.name)
+            if held.device != "cpu" or not _SMALLEST <= held.size <= room or form is None:
+                continue
+            room -= held.size
+            known = before.pop(id(value), None)
+            digest = memory.digest(held) if known and known.form == form else None
+            offered[index], name = CachedBlock(id(value), digest), table.root(index)
+            storage = weakref.ref(value) if kind.name == "torch.storage" else None
+            mine[id(value)] = _Block(held.size, form, name, id(self.namespace.get(name)), storage)
+        kept = {}
+        for key, block in reversed(before.items()):
+            # A variable that the cell uses, and that no longer leads to the block, has dropped it.
+            if block.variable not in table.variables and block.size <= room:
+                kept[key], room = block, room - block.size
+        self._blocks = dict(reversed(kept.items())) | mine
+        return offered
+
+    def keys(self) -> list[int]:
+        return list(self._current())
+
+    def settle(self, offered: dict[int, CachedBlock], outcome: Outcome) -> None:
+        """The worker keeps only what the cell has left as it was."""
+        changed = (*outcome.payload.updates, *outcome.replaced) if outcome.payload else ()
+        for index in offered.keys() & changed:
+            self._blocks.pop(offered[index].key, None)
+
+    def after_cell(self) -> None:
+        """Have the worker free what the notebook has freed."""
+        blocks = self._current()
+        self._blocks = {key: block for key, block in blocks.items() if self._lives(block)}
+        if len(self._blocks) < len(blocks) and (worker := self.pool.worker):
+            with contextlib.suppress(Disconnected, OSError):
+                worker.channel.notify(KeepBlocks(list(self._blocks)))
+
+    def _lives(self, block: _Block) -> bool:
+        if block.storage:
+            return block.storage() is not None
+        return id(self.namespace.get(block.variable)) == block.value
+
+    def _current(self) -> dict[int, _Block]:
+        worker = self.pool.worker and weakref.ref(self.pool.worker)
+        if worker is not self._worker:
+            self._worker, self._blocks = worker, {}
+        return self._blocks
+
+
+def _form(value: Any, kind: str) -> object:
+    """What must be the same, beside the bytes, for the worker's old copy to serve again."""
+    if kind == "torch.storage":
+        return kind
+    is_plain = type(value).__module__ == "numpy" and type(value).__name__ == "ndarray"
+    if kind == "numpy.owner" and is_plain and not (value.dtype.fields or value.dtype.metadata):
+        return value.dtype.str, value.shape, value.strides
+    return None

@@ -1,0 +1,88 @@
+"""The work of failed cells, which `keep` can still commit. None is let go without a word."""
+
+from dataclasses import dataclass
+
+from ipycudaguard.report import wording
+from ipycudaguard.report.messages import code_of, note
+from ipycudaguard.session.failure import Failure
+from ipycudaguard.session.history import Source
+from ipycudaguard.session.transaction import Transaction
+
+_OFFERS = {"all": "keep-offer", "host": "keep-offer-host", "snapshot": "keep-offer-snapshot"}
+_KEPT = {"all": "kept", "host": "kept-host", "snapshot": "kept-snapshot"}
+
+
+@dataclass(eq=False)
+class Held:
+    """`source` is what the failed run ran, and `seconds` how much of that run the work holds."""
+
+    transaction: Transaction
+    failure: Failure
+    source: Source
+    seconds: float
+    # The variables that the work changes.
+    changed: list[str]
+    # For a snapshot, how many steps the optimizer had made in the cell.
+    steps: int | None = None
+    # After a device assert, only the host's objects are held. These notes say what is not.
+    shortfall: list[str] | None = None
+
+    @property
+    def fields(self) -> dict[str, object]:
+        steps = wording.count(self.steps or 0, "step")
+        return {"number": self.failure.number, "time": duration(self.seconds), "steps": steps}
+
+    @property
+    def part(self) -> str:
+        return "snapshot" if self.steps else "all" if self.shortfall is None else "host"
+
+    def describe_kept(self) -> str:
+        names = wording.names(self.changed) or "no variable"
+        said = note(_KEPT[self.part], names=names, **self.fields)
+        return " ".join([said, *(self.shortfall or ())])
+
+    def close(self) -> None:
+        self.transaction.close()
+        for report in self.failure.reports:
+            report.notes = [t for t in report.notes if code_of(t) not in _OFFERS.values()]
+
+
+class Holding:
+    """It has the latest work, and before that at most one that took longer."""
+
+    def __init__(self) -> None:
+        self.works: list[Held] = []
+
+    def find(self, number: int | None) -> Held | None:
+        matching = (w for w in reversed(self.works) if number in (None, w.failure.number))
+        return next(matching, None)
+
+    def add(self, new: Held) -> list[str]:
+        """Hold the work. Returns the notes for its report."""
+        if self.works and not new.changed and any(work.changed for work in self.works):
+            return self.reminders()
+        new.transaction.hold()
+        others = [w for w in self.works if w.changed and w.failure is not new.failure]
+        longest = max(others, key=lambda work: work.seconds, default=None)
+        stays = longest if longest and longest.seconds > new.seconds else None
+        notes: list[str] = [note(_OFFERS[new.part], **new.fields)] * bool(new.changed)
+        for work in [work for work in self.works if work is not stays]:
+            notes += self.drop(work, note("work-replaced"))
+        notes += self.reminders()
+        self.works.append(new)
+        return notes
+
+    def reminders(self) -> list[str]:
+        return [note("work-still-held", **work.fields) for work in self.works if work.changed]
+
+    def drop(self, work: Held, why: str) -> list[str]:
+        """Returns what to say."""
+        self.works.remove(work)
+        work.close()
+        return [note("work-let-go", why=why, **work.fields)] if work.changed else []
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
