@@ -58,8 +58,6 @@ class WorkerTable(ObjectTable):
     """The worker's copies. One that fails to build becomes a proxy for its original."""
 
     frees_records = sends_batches = True
-    # Whether a device assert has made the GPU's memory unreadable.
-    device_is_lost = False
 
     def divert(self, value: object, can_move: Callable[[object], bool]) -> Description | None:
         lost = self.device_is_lost and is_on_device(value)

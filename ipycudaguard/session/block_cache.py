@@ -1,6 +1,7 @@
 """The kernel's account of the host tensors and arrays that the warm worker keeps between cells."""
 
 import contextlib
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -42,8 +43,8 @@ class BlockCache:
         before, offered, mine, room = self._current(), {}, {}, budget
         for index, kind in table.owners.items():
             value, held = table.objects[index], table.memory(index)
-            form = _form(value, kind.name)
-            if held.device != "cpu" or not _SMALLEST <= held.size <= room or form is None:
+            fits = held.device == "cpu" and _SMALLEST <= held.size <= room
+            if not (fits and (form := _form(value, kind.name))):
                 continue
             room -= held.size
             known = before.pop(id(value), None)
@@ -73,7 +74,7 @@ class BlockCache:
         blocks = self._current()
         self._blocks = {key: block for key, block in blocks.items() if self._lives(block)}
         if len(self._blocks) < len(blocks) and (worker := self.pool.worker):
-            with contextlib.suppress(Disconnected, OSError):
+            with self.pool.lock, contextlib.suppress(Disconnected, OSError):
                 worker.channel.notify(KeepBlocks(list(self._blocks)))
 
     def _lives(self, block: _Block) -> bool:
@@ -91,7 +92,7 @@ class BlockCache:
 def _form(value: Any, kind: str) -> object:
     """What must be the same, beside the bytes, for the worker's old copy to serve again."""
     if kind == "torch.storage":
-        return kind
+        return kind, sys.modules["torch"].cuda.is_initialized() and value.is_pinned()
     is_plain = type(value).__module__ == "numpy" and type(value).__name__ == "ndarray"
     if kind == "numpy.owner" and is_plain and not (value.dtype.fields or value.dtype.metadata):
         return value.dtype.str, value.shape, value.strides

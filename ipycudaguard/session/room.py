@@ -31,9 +31,7 @@ def commit(
                     raise
                 if loan is None and transaction.outcome.freed:
                     loan = _empty_what_was_freed(transaction)
-                elif pool.has_context:
-                    pool.retire()
-                else:
+                elif not pool.give_up_context():
                     raise
             else:
                 break

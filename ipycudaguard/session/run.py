@@ -23,7 +23,7 @@ from ipycudaguard.report import Report, wording
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.memory import size
 from ipycudaguard.report.messages import Note, code_of, note
-from ipycudaguard.session import capacity, cells, deaths, health, written
+from ipycudaguard.session import capacity, cells, health, written
 from ipycudaguard.session.block_cache import BlockCache
 from ipycudaguard.session.inputs import Inputs
 from ipycudaguard.session.launchers import may_launch
@@ -301,11 +301,10 @@ class WorkerRun:
         report = crash.explain_death(status or 0, dump, monitor.log, self._scope, out_of_memory)
         if self._running_op and (ordinal := int(self._running_op.read() or -1)) >= 0:
             self.outcome.failed_launch = ordinal
-        if NO_MEMORY in dump:
+        if gave_up := NO_MEMORY in dump:
             report.headline = str(note("worker-out-of-memory"))
-        if (NO_MEMORY in dump or (out_of_memory and report.signal == "SIGKILL")) and (
-            sent := self._host_sizes()
-        ):
+        starved = gave_up or (out_of_memory and report.signal == "SIGKILL")
+        if starved and (sent := self._host_sizes()):
             report.notes.append(
                 note("host-memory", size=size(sent.total()), parts=capacity.largest(sent))
             )

@@ -7,7 +7,7 @@ import torch
 
 from ipycudaguard.introspection import MISSING, is_a
 from ipycudaguard.protocol.to_worker import ERROR_LABEL, Outcome
-from ipycudaguard.proxy.tables import WorkerTable, is_on_device
+from ipycudaguard.proxy.tables import is_on_device
 from ipycudaguard.report.messages import note
 from ipycudaguard.state import addresses
 from ipycudaguard.state.graph.changes import ChangeDetector
@@ -47,7 +47,6 @@ class Packer:
     def leave_out_device(self) -> None:
         """Take all that is on the GPU for unchanged, and an optimizer's counts of steps with it."""
         table, signatures = self.table, self.detector.signatures
-        assert isinstance(table, WorkerTable)
         table.device_is_lost = self.outcome.host_only = True
         values = list(table.objects.values())
         optimizers = [value for value in values if is_a(value, torch.optim.Optimizer)]
@@ -62,6 +61,12 @@ class Packer:
         storages = [count.untyped_storage() for count in counts]
         for value in (*filter(is_on_device, values), *counts, *storages):
             signatures.pop(table.indexes.get(id(value), -1), None)
+        # A dead context cannot say which storages are pinned, and that must not count as a change.
+        before = {index: signatures[index] for index in table.owners.keys() & signatures.keys()}
+        self.detector.mark(i for i in before if is_a(table.objects[i], torch.UntypedStorage))
+        signatures |= {
+            i: was._replace(identity=signatures[i].identity) for i, was in before.items()
+        }
 
     def add_changes(self, source: str) -> None:
         """Add the variables, objects, patches and libraries' entries that the cell has changed."""
@@ -98,7 +103,8 @@ class Packer:
         payload.updates[:0] = [index for index in unsent if deferred.add(table, index)]
         self._note_losses(payload, sent)
         assigned = {name: table.namespace[name] for name in self.outcome.bindings.variables}
-        self.outcome.losses += addresses.notes(table, assigned) + side_effects.notes()
+        self.outcome.losses += addresses.notes(table, assigned)
+        self.outcome.losses += side_effects.notes() if self._last else []
         self.outcome.losses += views.notes(table, self._updated, sent)
         return deferred
 

@@ -65,11 +65,13 @@ def test_after_a_device_assert_keep_adopts_the_hosts_objects(gpu_book):
 def test_what_needs_the_device_stays_as_it_was(gpu_book):
     gpu_book.ok(SETUP + LOOP.replace("12", "2"))
     gpu_book.ok("old = loss; log = {'last': loss, 'best': 9}; kept = [1]; pair = (loss, 1)")
+    gpu_book.ok("staged = torch.zeros(2).pin_memory(); alias = staged[1:]")
     cell = """
         new = torch.ones(1, device=device)
         optimizer.step()
         log.update(last=new, best=0.5, extra=new); kept += [2, new]; pair = (new, 2)
         loss = new; other = torch.nn.Linear(2, 2).to(device); host = torch.ones(2)
+        staged += 1
         model(bad)
     """
     assert gpu_book.run("%%cudaguard --no-checks" + cell.replace("\n        ", "\n")).report
@@ -82,6 +84,7 @@ def test_what_needs_the_device_stays_as_it_was(gpu_book):
     )
     assert gpu_book.value("kept[:2], host.tolist(), 'other' in dir()") == ([1, 2], [1, 1], False)
     assert gpu_book.value("{s['step'].item() for s in optimizer.state.values()}") == {2}
+    assert gpu_book.value("alias.item(), staged.is_pinned()") == (1, True)
     assert "LostError" in gpu_book.run("kept[2].item()").error
 
 
