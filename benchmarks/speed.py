@@ -21,6 +21,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import autoload
+import startup
 
 import driver
 import gpu
@@ -31,11 +32,20 @@ from transformers import AutoModelForCausalLM
 model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device)
 ids = torch.arange(16, device=device)[None]
 """
-FORWARD = "%%cudaguard\nwith torch.no_grad():\n    logits = model(ids).logits"
 TRIVIAL = "%%cudaguard\nsmall = 1 + 1"
 GIB = 1 << 30
 TENSORS = "import torch\ntensors = [torch.rand({count}, device=device) for _ in range(16)]"
-CHANGE = "tensors[3] += 1"
+CHANGE, CHANGE_ALL = "tensors[3] += 1", "for t in tensors: t += 1"
+ROWS = "[{{'n': n, 'loss': n / 2}} for n in range({count})]"
+TEXTS = "[f'text number {n}' for n in range(1_000_000)]"
+# What a cell reads, and the most that it may cost against `pickle.dumps` and `loads`.
+DATA = {
+    "A million small dicts": (ROWS.format(count=1_000_000), 3),
+    "100,000 rows of 100 tokens": ("[{'ids': [*range(n, n + 100)]} for n in range(100_000)]", 3),
+    "A million strings": (TEXTS, 1.3),
+    "A DataFrame of a million texts": (f"pd.DataFrame({{'text': {TEXTS}}})", 2.2),
+    "100,000 small tensors": ("[torch.zeros(4) for _ in range(100_000)]", 1.6),
+}
 
 
 class Row(NamedTuple):
@@ -90,14 +100,22 @@ def against_a_restart(device: str) -> Iterator[Row]:
     base = statistics.median(restart(device) for _ in range(3))
     with driver.kernel(device) as book:
         book.ok(LOAD)
-        book.ok(FORWARD)
+        book.ok(startup.FORWARD)
         yield Row("A trivial cell, warm, to a restart", median(book, TRIVIAL, 15), base, 1 / 100)
-        samples = []
-        for _ in range(5):
-            assert book.run("%%cudaguard\nos.abort()").report
-            samples.append(median(book, FORWARD, 1, pause=1))
-        after = statistics.median(samples)
-        yield Row("A forward pass 1 s after a crash, to a restart", after, base, 1 / 5)
+    after, first = startup.after_a_crash(device), startup.first_cell(device)
+    yield Row("A forward pass 1 s after a crash, to a restart", after, base, 1 / 15)
+    yield Row("The first cell, 10 s after the imports, to a restart", first, base, 1 / 5)
+
+
+def plain_data(device: str) -> Iterator[Row]:
+    for what, (source, most) in DATA.items():
+        with driver.kernel(device) as book:
+            book.ok(f"import pickle, pandas as pd, torch\ndata = {source}")
+            book.ok(TRIVIAL)
+            times = 1 if "tensors" in what else 5
+            guarded = median(book, "%%cudaguard\ncount = len(data)", times, pause=2)
+            pickled = median(book, "count = len(pickle.loads(pickle.dumps(data)))", times)
+            yield Row(f"{what}, read, to pickle", guarded, pickled, most)
 
 
 def against_pickle(device: str) -> Iterator[Row]:
@@ -157,25 +175,44 @@ def peak_memory(book: Any) -> Iterator[list[int]]:
     thread.join()
 
 
-def scaling(device: str) -> Iterator[Row]:
+def cold_peak(book: Any, cell: str) -> int:
+    """The extra bytes of a cell in a new worker, which has kept nothing from an earlier one."""
+    book.ok("%cudaguard stop")
+    book.ok(TRIVIAL)
+    time.sleep(1)
+    with peak_memory(book) as peak:
+        book.ok(f"%%cudaguard\n{cell}")
+    return peak[0]
+
+
+def bytes_moved(device: str) -> Iterator[Row]:
     with driver.kernel(device) as book:
         times = []
         for size in (GIB // 10, GIB):
             book.ok(TENSORS.format(count=size // 64))
             times.append(median(book, f"%%cudaguard\n{CHANGE}", 5))
         yield Row("Ten times the bytes", times[1], times[0], 12)
-        for what, cell in (("one tensor", CHANGE), ("all", "for t in tensors: t += 1")):
-            time.sleep(1)
-            with peak_memory(book) as peak:
-                book.ok(f"%%cudaguard\n{cell}")
-            yield Row(
-                f"Peak extra memory, {what} changed, to the tensors", peak[0] / GIB, 1, 2, "GiB"
-            )
-        times = []
+        unchanged = median(book, "%%cudaguard\ncount = len(tensors)", 5)
+        changed = median(book, f"%%cudaguard\n{CHANGE_ALL}", 5)
+        yield Row("1 GiB unchanged, to all of it changed", unchanged, changed, 1 / 3)
+        for what, cell in (("one tensor", CHANGE), ("all", CHANGE_ALL)):
+            peak = cold_peak(book, cell) / GIB
+            yield Row(f"Peak extra memory, {what} changed, to the tensors", peak, 1, 1.2, "GiB")
+
+
+def objects_moved(device: str) -> Iterator[Row]:
+    with driver.kernel(device) as book:
+        book.ok(f"{TRIVIAL}\nimport torch")
+        kernel, times = psutil.Process(book.pid), []
+        before = kernel.memory_info().rss
+        book.ok(f"rows = {ROWS.format(count=1_000_000)}")
+        reached = (kernel.memory_info().rss - before) / GIB
+        peak = cold_peak(book, "rows[7]['n'] += 1") / GIB
+        yield Row("Peak extra memory, to a million small dicts", peak, reached, 1.2, "GiB")
         for count in (100_000, 1_000_000):
-            book.ok(f"rows = [{{'n': n, 'loss': n / 2}} for n in range({count})]")
-            times.append(median(book, "%%cudaguard\nrows[7]['n'] += 1", 3, pause=3))
-        yield Row("Ten times the objects", times[1], times[0], 12)
+            book.ok(f"rows = {ROWS.format(count=count)}")
+            times.append(median(book, "%%cudaguard\nrows[7]['n'] += 1", 5, pause=1))
+        yield Row("Ten times the objects", times[1], times[0], 11)
 
 
 def auto_load(device: str) -> Iterator[Row]:
@@ -186,7 +223,9 @@ def main() -> None:
     groups: list[Callable[[str], Iterator[Row]]] = [
         against_a_restart,
         against_pickle,
-        scaling,
+        plain_data,
+        bytes_moved,
+        objects_moved,
         auto_load,
     ]
     parser = argparse.ArgumentParser(description=__doc__)

@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
-from ipycudaguard.state.graph.stored import spread
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -37,6 +36,7 @@ from ipycudaguard.state import addresses, hashing, settings
 from ipycudaguard.state.graph import exclusive, footprint, lost
 from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.payload import Payload, no_collection
+from ipycudaguard.state.graph.stored import spread
 from ipycudaguard.state.modules import patches
 from ipycudaguard.state.reach import mentions
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ipycudaguard.protocol.request import Route
-from ipycudaguard.protocol.to_worker import Outcome, Snapshot, SnapshotFailed
+from ipycudaguard.protocol.to_worker import Snapshot, SnapshotFailed
+from ipycudaguard.proxy.server import ProxyServer
 from ipycudaguard.report.messages import note
 from ipycudaguard.session.monitor import Monitor
-from ipycudaguard.proxy.server import ProxyServer
 from ipycudaguard.session.transaction import Transaction
 
 

@@ -75,6 +75,40 @@ def test_wholly_old_or_wholly_new(rig, phase, name, expected, flags):
     assert footprint(rig) == before
 
 
+# The first round leaves the new state in a snapshot. The second one's snapshot meets the trap.
+TWO_ROUNDS = """
+optimizer = torch.optim.SGD([torch.zeros(1)])
+for turn in range(3):
+    if turn == 2: os.abort()
+    weights += 1; host += 1; log.append(1); fresh = 1
+    if turn == 1: made = [[[Trap(armed)]]]
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("name", [*DEATHS, *DEVICE, "SystemExit", "memory", "disk"])
+def test_a_fault_in_a_snapshot_leaves_the_one_before_whole(rig, name):
+    if name in DEVICE:
+        gpu.require(simulated_only=True)
+    rig.ok(f"armed = {('pack the result', name)!r}\n{STATE}")
+    before = footprint(rig)
+    outcome = rig.run(f"%%cudaguard --save-every 0.000001\n{TWO_ROUNDS}")
+    assert "first 1 step" in outcome.said and verdict(rig) == OLD
+    rig.ok("%cudaguard keep")
+    assert verdict(rig) == NEW
+    assert footprint(rig) == before
+
+
+@pytest.mark.parametrize("name", [*DEATHS, "SystemExit", "memory", "disk"])
+def test_a_second_fault_after_a_device_assert_keeps_the_first_report(rig, name):
+    gpu.require(simulated_only=True)
+    rig.ok(f"armed = {('pack the result', name)!r}\n{STATE}")
+    before = footprint(rig)
+    outcome = rig.run(f"%%cudaguard\n{CELL}\nfault('assert')")
+    assert (outcome.report["kind"], verdict(rig)) == ("device", OLD)
+    assert rig.run("%cudaguard keep").error and footprint(rig) == before
+
+
 def lend_with_a_fault(book, step, name, times):
     method = f"torch.UntypedStorage.{STEPS[step]}"
     book.ok(f"step, name, times = {step, name, times}\n{LENDING}")

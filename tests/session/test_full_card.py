@@ -80,7 +80,7 @@ def grow(chance, nodes):
     if isinstance(nodes[-1], Box): nodes[-1].a = pick()
 def inside(node):
     if isinstance(node, (list, tuple)): return list(node)
-    return list(node.values()) if isinstance(node, dict) else list(getattr(node, "__dict__", {}).values())
+    return list((node if isinstance(node, dict) else getattr(node, "__dict__", {})).values())
 def mutate(chance, roots):
     nodes = list(roots)
     for node in nodes: nodes += inside(node) if len(nodes) < 60 else []

@@ -9,8 +9,8 @@ import gpu
 SETUP = """
 import os, signal, time, torch
 torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Embedding(10, 64), torch.nn.Dropout(0.2), torch.nn.Linear(64, 64))
-model.to(device)
+layers = torch.nn.Embedding(10, 64), torch.nn.Dropout(0.2), torch.nn.Linear(64, 64)
+model = torch.nn.Sequential(*layers).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
 losses, done, fault = [], 0, None
@@ -36,7 +36,8 @@ FAULTS = {
     "timeout": ("--timeout 6", "time.sleep(600)"),
 }
 STATE = """(losses, done, scheduler.get_last_lr(), [p.tolist() for p in model.parameters()],
-    [s["exp_avg"].tolist() for s in optimizer.state.values()], torch.rand(1, device=device).item())"""
+    [s["exp_avg"].tolist() for s in optimizer.state.values()],
+    torch.rand(1, device=device).item())"""
 
 
 def fail(book, flags, fault):
@@ -156,7 +157,8 @@ def test_resuming_from_a_snapshot_equals_an_unbroken_run(running, kind, lend):
 
 def test_snapshots_change_nothing_in_a_run_that_passes(running):
     loader = """
-        rows = torch.utils.data.DataLoader(range(4), shuffle=True, num_workers=1, persistent_workers=True)
+        rows = torch.utils.data.DataLoader(
+            range(4), shuffle=True, num_workers=1, persistent_workers=True)
         log = open("log.txt", "w")
     """
     loop = (
