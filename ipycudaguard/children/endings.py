@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 
 from ipycudaguard.children import identity, inbox, launcher
 from ipycudaguard.diagnose.exceptions import is_about_device, is_out_of_memory, text
@@ -50,21 +52,38 @@ def process_ended(error: BaseException | None) -> bool:
     if os.getpid() in _explained and (error is None or id(error) == _explained[os.getpid()]):
         return True
     began = time.time()
-    try:
-        report = _explain(error)
-    except Exception as failure:  # The user must still see the error itself.
-        log.warning("The report of a process's ending failed.", exc_info=failure)
-        report = None
-    if report:
-        _explained[os.getpid()] = id(error)
-        send(report, began)
-        launcher.write_error_file(report, began)
+    with _termination_delayed() if error else contextlib.nullcontext():
+        try:
+            report = _explain(error)
+        except Exception as failure:  # The user must still see the error itself.
+            log.warning("The report of a process's ending failed.", exc_info=failure)
+            report = None
+        if report:
+            _explained[os.getpid()] = id(error)
+            send(report, began)
+            launcher.write_error_file(report, began)
     for draft in _drafts:
         draft()
     if report and report.rank is not None:
         with contextlib.suppress(RuntimeError):  # Python starts no thread in its last steps.
             threading.Thread(target=_end_if_stuck, args=[report.rank], daemon=True).start()
     return bool(report)
+
+
+@contextlib.contextmanager
+def _termination_delayed() -> Iterator[None]:
+    """A rank's peers may fail while it writes its report, and the launcher then ends it."""
+    usual, heard = signal.getsignal(signal.SIGTERM), []
+    if usual is None or threading.current_thread() is not threading.main_thread():
+        yield  # Python could not put the usual handler back.
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        if heard:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def send(report: Report, when: float | None = None) -> None:

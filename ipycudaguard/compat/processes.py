@@ -1,4 +1,6 @@
-"""Private parts of `multiprocessing` and of PyTorch's launcher. This file imports nothing."""
+"""Private parts of `multiprocessing` and of PyTorch's launcher. It imports nothing new."""
+
+import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +15,8 @@ class _Bootstrap:
         self._usual, self._prepare = usual, prepare
 
     def __get__(self, process: "Any", owner: type) -> "Any":
-        if process is not None:
+        # A debugger in the parent may look the method up too.
+        if getattr(process, "_parent_pid", os.getpid()) != os.getpid():
             self._prepare(process)
         return self._usual.__get__(process, owner)
 

@@ -139,7 +139,8 @@ def _explain_assert(report: Report) -> None:
     elif first:
         kernel = "A kernel" if first.function in ("", "unknown") else f"`{first.function[:80]}`"
         report.headline = f"{kernel} failed its assert `{first.condition[:200]}` on the GPU"
-    if report.hints or report.replay or report.trace or report.state == "elsewhere":
+    beyond_replay = report.state == "elsewhere" or report.rank is not None
+    if report.hints or report.replay or report.trace or beyond_replay:
         return
     if first and asserts.is_compiled(first.condition):
         report.hints.append(hint("compiled", REPLAY_CPU))

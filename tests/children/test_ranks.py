@@ -45,6 +45,19 @@ def test_a_failed_rank_that_a_thread_keeps_alive_is_ended(tmp_path):
     assert done.returncode == 1 and "Rank 3 has failed, and was still running" in done.stderr
 
 
+def test_a_rank_finishes_its_report_before_the_launcher_ends_it(tmp_path):
+    source = """
+        import os, signal, torch
+        from ipycudaguard.diagnose.memory import explain
+        usual = explain.explain
+        explain.explain = lambda *given: os.kill(os.getpid(), signal.SIGTERM) or usual(*given)
+        torch.empty(1 << 42, device="cuda")
+    """
+    write(tmp_path, "train.py", source)
+    done = python(tmp_path, *GUARD, "train.py", device="cuda", env={"RANK": "1"})
+    assert done.returncode == -15 and "Rank 1 · `train.py`, line 5" in done.stderr
+
+
 def test_a_fault_that_a_library_handles_is_not_blamed_for_a_later_kill(tmp_path):
     source = """
         import os, signal, torch
