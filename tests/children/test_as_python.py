@@ -94,9 +94,10 @@ sys.exit(10 + len(heard))
 
 def started(folder):
     write(folder, "a.py", COUNTS)
+    env = os.environ | {"TMPDIR": str(folder)}  # A command that is killed cannot clean up.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen(
-        [sys.executable, *GUARD, "a.py"], cwd=folder, start_new_session=True, **pipes
+        [sys.executable, *GUARD, "a.py"], cwd=folder, env=env, start_new_session=True, **pipes
     )
 
 
