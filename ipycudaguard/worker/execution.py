@@ -166,8 +166,9 @@ class Execution:
 
     def _inquiry(self, report: Report) -> Inquiry | None:
         for asked in (asked for asked in inquiry.latest if asked.report is report):
-            source, indexes = asked.source or Source(None, None), self.table.indexes
-            places = (indexes.get(id(part), -1) for part in (source.dataset, source.collate))
+            source = asked.source or Source(None, None)
+            found = map(self.table.find, (source.dataset, source.collate))
+            places = (-1 if index is None else index for index in found)
             return Inquiry(asked.symptom, source.name, *places)
         return None
 
