@@ -162,6 +162,8 @@ def test_the_waiting_workers_context_is_named_and_given_back(book):
     free = book.value("torch.cuda.mem_get_info()[0]")
     book.ok("%%cudaguard\nx.sum().item();")
     assert any("worker" in note for note in book.run("block(900)").report["notes"])
+    assert book.value("torch.cuda.mem_get_info()[0]") >= free
+    book.ok("%%cudaguard\nx.sum().item();")
     assert "worker was ended" in book.ok("%cudaguard free").said
     assert book.value("torch.cuda.mem_get_info()[0]") >= free
     book.ok("block(900);")
