@@ -124,7 +124,7 @@ class Commands:
         session = self.session
         try:
             if asked.command == "keep":
-                show_notice(session.keep(asked.force))
+                show_notice(session.keep(asked.force, asked.cell))
             elif asked.command == "replay":
                 return self._replay_last(asked, options)
             elif asked.command == "scan":
@@ -237,7 +237,7 @@ class _Buttons:
         if action == "replay":
             again = session.failures.has_run_again(self.failure)
             return "The cell has been run again since." if again else None
-        if session.held and session.held.failure is self.failure:
+        if any(work.failure is self.failure for work in session.holding.works):
             return None
         if self.report.state == "kept":
             return "Your variables hold the cell's work already."
@@ -253,7 +253,7 @@ class _Buttons:
         self.commands.tend_worker()
 
     def keep(self) -> str:
-        return self._answer(self.session.keep)
+        return self._answer(lambda: self.session.keep(number=self.failure.number))
 
     def scan(self) -> str:
         return self._answer(lambda: scanning.scan(self.session, None, None) and "")

@@ -23,7 +23,7 @@ def _survey(session: Session) -> Any:
     from ipycudaguard.diagnose.dataset import inquiry  # These import torch.
     from ipycudaguard.diagnose.memory.survey import Survey
 
-    work = session.held and session.held.transaction.kept_objects()
+    work = [held.transaction.kept_objects() for held in session.holding.works]
     sources = [asked.source for asked in inquiry.latest]
     return Survey(session.shell.user_ns, [], {_HELD_WORK: work, _DATASET: sources})
 

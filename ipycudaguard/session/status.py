@@ -27,8 +27,9 @@ def describe(session: Session, protection: str, mode: str) -> str:
     rows += [("" if n else "Checks", text) for n, text in enumerate(_checks())]
     rows += [("Guard", mode), ("GPU", _gpu()), ("Worker", _worker(session))]
     rows += [("Off", f"{feature} ({why})") for feature, why in probe.unavailable.items()]
-    if session.held:
-        rows.append(("Held", "the last failed cell's work; `%cudaguard keep` adopts it"))
+    rows += [("Held", text) for text in session.holding.reminders()]
+    if session.cache.size:
+        rows.append(("Cached", f"{size(session.cache.size)} of host tensors, in the worker"))
     lines = [f"{label:<11}{text}" for label, text in rows]
     return "\n".join([*lines, *(_last_cell(session.costs) if session.costs else ())])
 

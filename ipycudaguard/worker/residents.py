@@ -12,6 +12,7 @@ from ipycudaguard.introspection import ATOMS, defining_module, is_a, package
 from ipycudaguard.proxy.objects import Proxy
 from ipycudaguard.proxy.tables import is_bulk
 from ipycudaguard.state.graph.lost import Lost
+from ipycudaguard.state.graph.plain import FIRST_INDEX
 from ipycudaguard.state.graph.table import ObjectTable
 
 _MOST_EXPLORED = 20_000
@@ -59,7 +60,10 @@ def _stands_alone(start: object, table: ObjectTable, sent: int) -> bool:
         ours = package(defining_module(value)) == "ipycudaguard"
         if ours or table.resolver.special(value) or table.resolver.name(value):
             continue
-        is_copy = id(value) in table.copied and table.indexes.get(id(value), sent) < sent
+        index = table.find(value)
+        is_copy = (
+            index is not None and id(value) in table.copied and not sent <= index < FIRST_INDEX
+        )
         if type(value) is not tuple and (is_copy or id(value) in variables):
             return False
         for part in gc.get_referents(value):

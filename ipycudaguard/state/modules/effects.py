@@ -17,7 +17,10 @@ from ipycudaguard.introspection import package
 from ipycudaguard.state.modules.provenance import PROCESS_PACKAGES, is_user_module
 
 _WRITES = os.O_WRONLY | os.O_RDWR
-CACHES = re.compile(r"^/(dev|proc|sys)/|__pycache__|/\.cache/|torchinductor_|/\.triton/|/pymp-")
+CACHES = re.compile(
+    r"^/(dev|proc|sys)/|__pycache__|/\.cache/|torchinductor_|/\.triton/|/pymp-"
+    r"|/pytorch-errorfile-|/torchelastic_"
+)
 # What these do serves one process, and each process needs its own.
 _OWN_BUSINESS = ("tempfile", "ctypes", "torch.utils.cpp_extension", "torch._inductor", "triton")
 
