@@ -1,6 +1,7 @@
 """Builds the variables of a recovery file, each whole or not at all."""
 
 import contextlib
+import functools
 import importlib.util
 import sys
 import weakref
@@ -8,12 +9,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from ipycudaguard.state.graph.kinds import Record
+from ipycudaguard.introspection import package
+from ipycudaguard.state.graph.kinds import NAMED, Record
 from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.payload import Payload, no_collection, references
 from ipycudaguard.state.graph.reducers.code import CODE
 from ipycudaguard.state.graph.table import ObjectTable
 from ipycudaguard.state.graph.transfer import unpack
+
+_OTHER_PYTHON = "it holds code that another version of Python compiled"
 
 
 def spread(records: dict[int, Record], reasons: dict[int, str]) -> dict[int, str]:
@@ -38,12 +42,12 @@ def load(
     """The variables that could be built, and the reason for each of the others."""
     sys.path += [entry for entry in facts["path"] if entry not in sys.path]
     if facts["python"] != importlib.util.MAGIC_NUMBER:
-        table.makers[CODE.name] = _foreign_code
+        table.makers |= {CODE.name: _foreign_code, NAMED.name: _foreign_name}
     with _importing_from(facts.get("folders", [])), no_collection():
         values, _ = unpack(table, payload, blob_file)
     reasons = spread(payload.records, table.failures)
     failed = {
-        name: f"could not be rebuilt ({reasons[at[0]]})"
+        name: _why_not_built(reasons[at[0]])
         for name, at in zip(payload.labels, payload.values, strict=True)
         if type(at) is tuple and at[0] in reasons
     }
@@ -79,4 +83,22 @@ def _importing_from(folders: list[str]) -> Iterator[None]:
 
 
 def _foreign_code(*args: Any) -> Any:
-    raise ValueError("its code was compiled by another version of Python")
+    raise ValueError(_OTHER_PYTHON)
+
+
+def _foreign_name(type_name: str, module: str, *path: str) -> Any:
+    """The standard library keeps its public names, but moves the things that they stand for."""
+    try:
+        return NAMED.make(type_name, module, *path)
+    except (ImportError, AttributeError, LookupError):
+        if package(module) not in sys.stdlib_module_names:
+            raise
+        # In Python 3.13 alone, `Path` is from `pathlib._local`.
+        found = functools.reduce(getattr, path, importlib.import_module(module.partition("._")[0]))
+        if type(found).__name__ != type_name:
+            raise
+        return found
+
+
+def _why_not_built(reason: str) -> str:
+    return _OTHER_PYTHON if _OTHER_PYTHON in reason else f"could not be rebuilt ({reason})"
