@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 
 CASES = tomllib.loads(Path(__file__).with_name("transparency.toml").read_text())["case"]
 # These cannot be exact. Each must name its variable, and say what to do.
@@ -19,6 +20,8 @@ LOUD = {
 def test_guarded_is_plain_or_loud(running, device, case):
     if case.get("cpu_only") and device != "cpu":
         pytest.skip("the case uses what the simulated GPU lacks")
+    if "= !" in "".join(case["cells"]) and "!" in TransformerManager().transform_cell("x = !true"):
+        pytest.skip("from Python 3.12 on, IPython 7 cannot read `x = !command` in any cell")
     notebook = (device, case["before"], case["cells"], case["after"])
     if case["id"] in LOUD:
         _, guarded = running.both(*notebook)
