@@ -128,6 +128,11 @@ def crash():
     )
 
 
+def in_a_rank():
+    stack = [Frame("/project/train.py", 8, "train", "table(ids)", True)]
+    return Report("index", "Index 7 is too large", line=8, stack=stack, rank=0, state="elsewhere")
+
+
 def bad_rows():
     report = Report("index", "Label 11 is out of range for 10 classes", line=3)
     rows = [Row(137, 11, "cats/137.png"), Row(181, 10, "dogs/181.png")]

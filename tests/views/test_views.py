@@ -69,6 +69,7 @@ FACTS = {
         "and 898 more",
         "net has changed since the failure",
     ],
+    samples.in_a_rank: ["Rank 0 · train.py, line 8", "did not stop the cell"],
     samples.bad_rows: [
         "2 of 200 rows of train are bad: train[137] is 11 (cats/137.png), train[181] is 10",
         "OSError: truncated",
