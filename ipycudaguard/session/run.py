@@ -220,6 +220,7 @@ class WorkerRun:
         plan, table, progress = self.plan, self.transaction.table, self.monitor.progress
         if self.shell.ast_transformers:
             self.notes.append(note("ast-transformers"))
+        table.marks_batches = bool(user_threads())
         table.resolver.differing, patched = worker.comparison.libraries()
         self.random = settings.capture(settings.RANDOM) | plan.random
         with self.monitor.interrupts.raising(), no_collection():

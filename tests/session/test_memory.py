@@ -1,5 +1,7 @@
 """Two copies of the state, on a card or a host that may not hold them."""
 
+import re
+
 import psutil
 import pytest
 
@@ -220,3 +222,27 @@ def test_the_worker_ignores_a_choice_of_cards_that_came_too_late():
         book.ok("os.environ['CUDA_VISIBLE_DEVICES'] = ''")
         cell = "%%cudaguard\nones.sum().item(), os.environ['CUDA_VISIBLE_DEVICES']"
         assert book.ok(cell).result == "(2.0, '')"
+
+
+def test_python_objects_count_against_the_hosts_memory(book):
+    book.ok("""
+        from ipycudaguard.session import capacity
+        class Point: pass
+        points, usual = [Point() for _ in range(20_000)], capacity.host_memory
+        capacity.host_memory = lambda: 30 << 20
+    """)
+    error = book.run("%%cudaguard\nlen(points)").error
+    book.ok("capacity.host_memory = usual")
+    assert "of host memory (`points` " in error
+
+
+@pytest.mark.parametrize("spare", [5, 150])
+def test_a_worker_that_runs_out_of_host_memory_says_so(book, spare):
+    """With little to spare it cannot take the job in, and with more it cannot build the objects."""
+    book.ok("class Point: pass\npoints = [[str(n) * 9, Point()] for n in range(100_000)]")
+    worker = psutil.Process(book.worker_pid())
+    limit = worker.memory_info().vms + (spare << 20)
+    worker.rlimit(psutil.RLIMIT_AS, (limit, limit))
+    outcome = book.run("%%cudaguard\nlen(points)")
+    said = outcome.said + outcome.error
+    assert re.search("ran out of (the host's )?memory", said) and "`points`" in said

@@ -7,7 +7,10 @@ import types
 import numpy as np
 import pytest
 
-from ipycudaguard.state.graph import batching
+import sides
+from ipycudaguard.proxy.tables import KernelTable
+from ipycudaguard.state.graph import batching, footprint
+from ipycudaguard.state.graph.transfer import pack
 from sides import Worker
 
 ATOMS = [0, 1, True, 1.0, -0.0, 0.0, None, "a", b"a", 10**30, float("nan")]
@@ -150,3 +153,18 @@ def test_random_changes_equal_the_same_changes_made_directly(seed, monkeypatch):
             _mutate(chance, some, impure)
     worker.send_back()
     assert _picture(graph) == _picture(direct)
+
+
+def test_rows_far_apart_share_one_long_text_and_one_nan():
+    text, nan = "x" * 1000, float("nan")
+    worker = Worker({"texts": [[text] for _ in range(9000)], "nans": [[nan] for _ in range(9000)]})
+    assert worker.copies.texts[0][0] is worker.copies.texts[-1][0]
+    assert worker.copies.nans[0] == worker.copies.nans[-1]
+
+
+def test_the_footprint_counts_objects_and_texts_by_variable():
+    table, boxes = KernelTable(sides.resolver()), [types.SimpleNamespace() for _ in range(1000)]
+    values = {"boxes": boxes, "rows": rows(1000), "text": ["x" * 10**6], "small": 1}
+    sizes = footprint.by_variable(table, pack(table, values.items(), sides.blob_file()))
+    assert sizes["boxes"] > 1000 * footprint.PER_RECORD > sizes["rows"] > 4000 * 100
+    assert sizes["text"] > 2 * 10**6 and sizes["small"] == 0

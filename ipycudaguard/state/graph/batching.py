@@ -4,10 +4,11 @@ Nothing else may be in a batch. Building one then needs no object's hook, and no
 container that is still empty.
 """
 
+import marshal
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, repeat
-from operator import is_
+from operator import eq, is_, length_hint
 from typing import Any, NamedTuple
 
 from ipycudaguard.introspection import ATOMS
@@ -21,7 +22,7 @@ from ipycudaguard.state.graph.table import ObjectTable
 FEWEST = 32
 # The size of a batch. Its containers stay in the processor's cache from one pass to the next.
 _MOST = 4096
-_DEEPEST = 32
+_DEEPEST, _SHORT = 32, 32
 _CONTAINERS = frozenset(CLASSES.values())
 _PLAIN = ATOMS | _CONTAINERS
 
@@ -42,7 +43,7 @@ def column(table: ObjectTable, values: Sequence[Any], encode: Encode) -> Column 
 
 
 class _Read(NamedTuple):
-    """Some containers and their content, with the classes and the containers in that content."""
+    """Some containers and their content, with the values' classes and the containers inside."""
 
     members: list[Any]
     batch: Batch
@@ -56,8 +57,9 @@ def _read(cls: type, members: list[Any]) -> _Read:
 
 
 def _survey(keys: list[Any], values: list[Any]) -> tuple[set[type], list[Any]]:
-    classes = {*map(type, keys), *map(type, values)}
-    return classes, [] if classes <= ATOMS else _containers(keys + values)
+    classes = set(map(type, values))
+    is_flat = classes <= ATOMS and ATOMS.issuperset(map(type, keys))
+    return classes, [] if is_flat else _containers(keys + values)
 
 
 class Batcher:
@@ -78,10 +80,12 @@ class Batcher:
             while (found := self._explore(starts[at : at + _MOST])) is None:
                 pass  # Each failed try sets some containers apart.
             for read in reversed(found):
-                self.table.plain.add(read.members, holder, read.batch)
-            for _, (cls, lengths, keys, items), _, held in reversed(found):
-                parts = [self._encode(part, encode) if held else part for part in (keys, items)]
-                self.records.append((cls.__name__, holder, lengths, parts[0], parts[1]))
+                sent = read.batch if self.table.marks_batches else None
+                self.table.plain.add(read.members, holder, sent)
+            for _, (cls, lengths, keys, items), classes, held in reversed(found):
+                sent_keys = self._encode(keys, encode)
+                sent_items = self._encode(items, encode) if held else _packed(items, classes)
+                self.records.append((cls.__name__, holder, lengths, sent_keys, sent_items))
 
     def forget(self) -> None:
         """Let go of the containers that were set apart, which have their own records by now."""
@@ -142,7 +146,7 @@ class Batcher:
         self, cls: type, keys: list[Any], classes: set[type], held: list[Any], seen: set[int]
     ) -> bool:
         """Whether some content may be in a batch. `held` has the containers in it."""
-        if not classes <= _PLAIN or (int in classes and has_addresses(keys)):
+        if not (classes <= _PLAIN and _PLAIN.issuperset(map(type, keys))) or has_addresses(keys):
             return False
         if held and not self._apart.keys() & addresses(held).tolist() <= self._flat.keys():
             return False
@@ -162,6 +166,19 @@ class Batcher:
             if (address := unfit.pop()) in by_id:
                 self._apart[address] = by_id.pop(address)
             unfit += holders.pop(address, ())
+
+
+def _packed(atoms: list[Any], classes: set[type]) -> list[Any] | bytes:
+    """Marshalled alone, atoms take far less memory, but share nothing with those of other batches.
+
+    That would multiply a long text, and would make rows that hold the same NaN unequal.
+    """
+    has_text = not classes.isdisjoint((str, bytes))
+    if has_text and sum(map(length_hint, atoms)) > _SHORT * len(atoms):
+        return atoms
+    if not classes.isdisjoint((float, complex)) and not all(map(eq, atoms, atoms)):
+        return atoms
+    return marshal.dumps(atoms)
 
 
 def _by_class(containers: list[Any]) -> Iterator[tuple[type, list[Any]]]:

@@ -7,9 +7,9 @@ from typing import Any
 from ipycudaguard.state.graph.payload import Payload
 from ipycudaguard.state.graph.table import ObjectTable
 
-# Both processes together, as `benchmarks/speed.py` measures them: an object with a record of its
+# Both processes together, as measured on CPython 3.11: an object with a record of its
 # own, a container in a batch, and a place in a container.
-PER_RECORD, PER_BATCHED, _PER_PLACE = 1500, 300, 32
+PER_RECORD, PER_BATCHED, _PER_PLACE = 2000, 250, 32
 # An atom is in the message, in the bytes that are unpacked, and in the worker's copy.
 _COPIES = 3
 _SAMPLE = 64
@@ -23,6 +23,7 @@ def by_variable(table: ObjectTable, payload: Payload) -> Counter[str]:
         sizes[index] += PER_RECORD + _size(args) + _size(content)
     for _, holder, lengths, keys, values in payload.batches:
         sizes[holder] += PER_BATCHED * len(lengths) + _size(keys) + _size(values)
+        sizes[holder] += _PER_PLACE * sum(lengths) if type(values) is bytes else 0
     # Parents come first, so each object finds its variable in one step.
     roots: dict[int | str, str] = {}
     totals: Counter[str] = Counter()

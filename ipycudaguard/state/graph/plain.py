@@ -3,6 +3,7 @@
 One of them gets an entry in the object table only when something refers to it alone, or changes it.
 """
 
+import marshal
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ FIRST_INDEX = 1 << 40
 # value, which says whether that is the next of the "numbers" or the next of the encoded "others".
 Column = dict[str, Any]
 # A batch as it is sent: its class, what holds it, its lengths, its keys and its values. Each of the
-# last two is a list of atoms, or a column.
+# last two is a column, or a list of atoms that may be marshalled already.
 BatchRecord = tuple[str, int | str, list[int], Any, Any]
 
 
@@ -119,6 +120,7 @@ class PlainData:
         pairs = zip(spans, records, strict=True)
         for span, record in sorted(pairs, key=lambda pair: pair[1][0] != "tuple"):
             name, _, lengths, *parts = record
+            parts = [marshal.loads(part) if type(part) is bytes else part for part in parts]
             keys, values = (part if type(part) is list else decode(part) for part in parts)
             batch = Batch(CLASSES[name], lengths, keys, values)
             if batch.cls is tuple:

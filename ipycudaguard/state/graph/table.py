@@ -33,6 +33,8 @@ class ObjectTable:
     frees_records = False
     # Whether long sequences of plain data are sent in batches.
     sends_batches = False
+    # Whether to remember the batches that are sent, in case something here changes them.
+    marks_batches = True
     # Whether a device assert has made the GPU's memory unreadable.
     device_is_lost = False
 
