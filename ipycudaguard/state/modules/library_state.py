@@ -134,7 +134,8 @@ class LibraryState:
     def changes(self) -> Changes:
         stale = [state for state in self._watched.values() if not state.is_current()]
         holders = (pair for state in stale for pair in state.holders.items())
-        changed = ((place, h, change) for place, h in holders if (change := h.change_since()))
+        moved = ((place, holder) for place, holder in holders if not holder.is_current())
+        changed = ((place, h, change) for place, h in moved if (change := h.change_since()))
         return {place: change for place, holder, change in changed if _is_at(place, holder)}
 
     def will_undo(self, changes: Changes) -> None:
