@@ -33,6 +33,8 @@ class BlockCache:
         self.pool, self.namespace = pool, namespace
         self._blocks: dict[int, _Block] = {}  # The one that was used longest ago comes first.
         self._worker: object = None
+        # Those that ended with an earlier worker, and that no cell has run without since.
+        self._missed: dict[int, _Block] = {}
 
     @property
     def size(self) -> int:
@@ -41,6 +43,7 @@ class BlockCache:
     def offer(self, table: ObjectTable, budget: int) -> dict[int, CachedBlock]:
         """Choose the blocks of this cell that the worker may keep, within the budget."""
         before, offered, mine, room = self._current(), {}, {}, budget
+        self._missed = {}
         for index, kind in table.owners.items():
             value, held = table.objects[index], table.memory(index)
             fits = held.device == "cpu" and _SMALLEST <= held.size <= room
@@ -59,6 +62,15 @@ class BlockCache:
                 kept[key], room = block, room - block.size
         self._blocks = dict(reversed(kept.items())) | mine
         return offered
+
+    def missed(self) -> dict[int, weakref.ref[Any]]:
+        """The plain storages that a new worker should be given ahead of its first cell."""
+        self._current()
+        plain = (pair for pair in self._missed.items() if pair[1].form == ("torch.storage", False))
+        return {key: block.storage for key, block in plain if block.storage}
+
+    def refilled(self, key: int) -> None:
+        self._current()[key] = self._missed.pop(key)
 
     def keys(self) -> list[int]:
         return list(self._current())
@@ -85,6 +97,7 @@ class BlockCache:
     def _current(self) -> dict[int, _Block]:
         worker = self.pool.worker and weakref.ref(self.pool.worker)
         if worker is not self._worker:
+            self._missed |= self._blocks
             self._worker, self._blocks = worker, {}
         return self._blocks
 

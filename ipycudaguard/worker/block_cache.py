@@ -22,6 +22,9 @@ class BlockCache:
     def keep_only(self, keys: Collection[int]) -> None:
         self._blocks = {key: self._blocks[key] for key in self._blocks.keys() & keys}
 
+    def add(self, key: int, digest: int, block: Any) -> None:
+        self._blocks[key] = digest, block
+
     def supply(self, job: Job, table: ObjectTable) -> None:
         """Give the table each block whose bytes are the kernel's, so that it is not fetched."""
         self.keep_only(job.cache_keys)

@@ -17,6 +17,7 @@ from ipycudaguard.diagnose.crash import record_crashes
 from ipycudaguard.log import log
 from ipycudaguard.process.channel import Channel, Disconnected
 from ipycudaguard.process.link import KernelLink
+from ipycudaguard.protocol.refill import Refill
 from ipycudaguard.protocol.to_kernel import Log
 from ipycudaguard.protocol.to_worker import (
     NO_MEMORY,
@@ -37,6 +38,7 @@ from ipycudaguard.state.modules.comparison import Differences
 from ipycudaguard.state.modules.patcher import ModulePatcher, import_quietly
 from ipycudaguard.worker import shell, side_effects, streams
 from ipycudaguard.worker.block_cache import BlockCache
+from ipycudaguard.worker.refill import Refiller
 from ipycudaguard.worker.run import JobRun
 
 load_kinds("torch")
@@ -57,6 +59,7 @@ class Server:
         self.link, self.files = link, files
         self.last: JobRun | None = None
         self.cache = BlockCache()
+        self.refiller = Refiller(files.outbound, self.cache.add)
 
     def run(self) -> NoReturn:
         with self.link.channel.serving(
@@ -66,6 +69,7 @@ class Server:
             CompareModules.handled_by(self._compare),
             CompareHolders.handled_by(lambda asked: _patcher.libraries.baseline(asked.digests)),
             KeepBlocks.handled_by(lambda kept: self.cache.keep_only(kept.keys)),
+            Refill.handled_by(self.refiller.take),
             Job.handled_by(self._run_job),
         ):
             while True:
@@ -93,6 +97,7 @@ class Server:
                 torch.cuda.synchronize(device)
 
     def _run_job(self, job: Job) -> Outcome:
+        self.refiller.abandon()
         streams.install()
         _shell.configure(job.shell)
         log.setLevel(job.log_level)
