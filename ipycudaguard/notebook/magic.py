@@ -181,7 +181,7 @@ class CudaGuard(Magics):
             return
         blank.mark(self.shell, self.shell.events.callbacks["pre_run_cell"][0] == self.before_cell)
         counted = info.store_history and self.shell.history_manager
-        cell_id = getattr(info, "cell_id", None)
+        cell_id = getattr(info, "cell_id", None) or self._request("colab").get("cell_id")
         self._entry = entry = Entry(info.raw_cell, self._next_number, cell_id)
         self._last_shown = id(_shown_error())
         source, request = entry.source, self._request()
