@@ -24,7 +24,7 @@ from ipycudaguard.report.memory import size
 from ipycudaguard.report.messages import Note, code_of, note
 from ipycudaguard.session import capacity, cells, health, written
 from ipycudaguard.session.block_cache import BlockCache
-from ipycudaguard.session.inputs import Inputs
+from ipycudaguard.session.inputs import BOOKKEEPING, Inputs
 from ipycudaguard.session.launchers import may_launch
 from ipycudaguard.session.lending import Loan
 from ipycudaguard.session.monitor import Monitor, Stop
@@ -119,13 +119,13 @@ class WorkerRun:
             cells.show_as_typed(self.outcome.memory_report, self.plan.cells[0])
 
     def holders_of(self, indexes: Iterable[int]) -> set[str]:
-        """The variables through which the cell could reach any of these objects."""
-        table, sent, indexes = self.transaction.table, self._sent, list(indexes)
+        """The variables that reach any of these objects, even one that the cell does not name."""
+        table, indexes = self.transaction.table, list(indexes)
         table.require(indexes)
-        above = spread(sent.records, dict.fromkeys(indexes, ""))
-        roots = zip(sent.labels, sent.values, strict=True)
-        names = {name for name, at in roots if type(at) is tuple and at[0] in above}
-        return {name for name in (*names, *map(table.root, indexes)) if name.isidentifier()}
+        above = spread(self._sent.records, dict.fromkeys(indexes, ""))
+        names = {n for n, v in table.namespace.items() if table.indexes.get(id(v)) in above}
+        names.update(map(table.root, indexes))
+        return {name for name in names if name.isidentifier() and not BOOKKEEPING.fullmatch(name)}
 
     def replace_worker(self) -> None:
         """Start the next worker now, so that it is ready when the user has mended the cell."""
