@@ -31,7 +31,7 @@ def small_card():
 
 
 def test_a_second_copy_that_does_not_fit_is_refused(small_card):
-    refused = small_card.run(f"%%cudaguard\nprint('ran')\n{STEP}")
+    refused = small_card.run(f"%%cudaguard --no-lend\nprint('ran')\n{STEP}")
     assert (refused.status, refused.stdout) == ("error", "")
     for fact in ("`model` 1.2 GB", "is free", "--lend", "--inline"):
         assert fact in refused.error
