@@ -41,7 +41,7 @@ def in_native_code(value: Any, expected: int) -> int | None:
     if count == expected + 1 and value.requires_grad and value.is_leaf:
         # The graph of an old loss holds each weight, but only to add to its gradient. That node
         # is made here if there is none, so that it can be subtracted in either case.
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             edge = torch.autograd.graph.get_gradient_edge(value)
         count = value._use_count() - 2
         del edge
