@@ -48,7 +48,7 @@ class Commands:
         self.shell, self.history, self._describe_protection = shell, history, protection
         self.session = Session(shell, history, self)
         self._standby, self._idle = (
-            Standby(self.session.pool, shell),
+            Standby(self.session.pool, self.session.cache, shell),
             idle.IdleWatch(self.session.pool),
         )
         # The report whose own button has started the replay that is running.

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -14,10 +14,10 @@ from ipycudaguard.log import log
 from ipycudaguard.process import family
 from ipycudaguard.process.channel import Disconnected
 from ipycudaguard.process.supervisor import Template, Worker
+from ipycudaguard.protocol.request import Request
 from ipycudaguard.protocol.to_worker import (
     CompareHolders,
     CompareModules,
-    Hello,
     ShellIdentity,
     StartWorker,
     UseCards,
@@ -69,20 +69,21 @@ class PooledWorker(Worker):
         self.has_rehearsed = False
         self._preparing: list[Callable[[], object]] = []
         if config.cards:
-            self._preparing.append(self.channel.post(UseCards(config.cards)))
+            self.tell(UseCards(config.cards))
 
     def warm_up(self, devices: list[int]) -> None:
         """Have the worker prepare itself, without waiting for it."""
-        self._preparing.append(self.channel.post(WarmUp(self._libraries, devices)))
+        self.tell(WarmUp(self._libraries, devices))
         self.has_context = bool(devices)
 
-    def ping(self) -> None:
-        self._preparing.append(self.channel.post(Hello()))
+    def tell(self, request: Request[Any]) -> None:
+        """Send a request whose reply says only that it is done. The next cell waits for that."""
+        self._preparing.append(self.channel.post(request))
 
     def rehearse(self, digests: dict[str, int]) -> None:
         """A fork copies each page at its first look at the libraries' state, so let it look now."""
         self.has_rehearsed = True
-        self._preparing.append(self.channel.post(CompareHolders(digests)))
+        self.tell(CompareHolders(digests))
 
     def begin_comparing(self) -> None:
         self._preparing.append(self.comparison.compare_libraries())

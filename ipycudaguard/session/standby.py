@@ -3,6 +3,7 @@
 The work is done on the kernel's own thread, in slices short enough that no cell waits for them.
 """
 
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +11,15 @@ from typing import Any
 from ipycudaguard.compat import probe
 from ipycudaguard.log import log
 from ipycudaguard.process.channel import Disconnected
+from ipycudaguard.protocol.to_worker import Hello
+from ipycudaguard.session import refill
+from ipycudaguard.session.block_cache import BlockCache
 from ipycudaguard.session.pool import Pool, PooledWorker
 from ipycudaguard.state.graph.payload import no_collection
 from ipycudaguard.state.modules.provenance import is_user_module
 
 # Seconds: the pause after a cell, since another may be queued; between looks; and of one slice.
-_PAUSE, _LOOK, _SLICE = 0.1, 0.03, 0.01
+_PAUSE, _LOOK, _SLICE = 0.05, 0.005, 0.01
 _CHUNK = 20
 
 # Each step yields whether it is waiting for another process.
@@ -23,10 +27,12 @@ Steps = Iterator[bool]
 
 
 class Standby:
-    def __init__(self, pool: Pool, shell: Any) -> None:
+    def __init__(self, pool: Pool, cache: BlockCache, shell: Any) -> None:
+        self._cache = cache
         self._pool, self._loop = pool, getattr(getattr(shell, "kernel", None), "io_loop", None)
         self.is_wanted = False
         self._steps: Steps | None = None
+        self._waited = 0
         self._digests: dict[str, int] = {}
 
     def resume(self) -> None:
@@ -49,13 +55,15 @@ class Standby:
             try:
                 while not waits and time.monotonic() < deadline:
                     waits = next(steps)
+                    self._waited *= waits
             except StopIteration:
                 return
             except (Exception, Disconnected) as error:  # A guarded cell will meet it, and say so.
                 log.debug("The worker could not be prepared.", exc_info=error)
                 return
         assert self._loop
-        self._loop.call_later(_LOOK * waits, self._work, steps)
+        self._waited += waits
+        self._loop.call_later(min(_LOOK * self._waited, _PAUSE), self._work, steps)
 
     def _prepare(self) -> Steps:
         pool = self._pool
@@ -70,13 +78,23 @@ class Standby:
             return
         yield from self._examine()
         if worker.comparison.is_behind:
-            worker.ping()
+            worker.tell(Hello())
             yield from self._replies(worker)
             worker.begin_comparing()
         yield from self._replies(worker)
         if not (worker.cells or worker.has_rehearsed):
             worker.rehearse(self._digests)
             yield from self._replies(worker)
+        yield from self._refill(worker)
+
+    def _refill(self, worker: PooledWorker) -> Steps:
+        for request in refill.requests(self._cache.missed(), worker.outbound):
+            worker.tell(request)
+            for piece in request.pieces:
+                if piece.end == piece.size:
+                    self._cache.refilled(piece.key)
+            yield from self._replies(worker)
+        os.ftruncate(worker.outbound, 0)
 
     def _replies(self, worker: PooledWorker) -> Steps:
         while worker is self._pool.worker and not worker.take_replies():
