@@ -1,10 +1,8 @@
-"""What the kernel can tell of the page that has sent the running cell."""
+"""What the kernel can tell of the page that has sent the running cell. Every kernel loads this."""
 
 import os
 import sys
 from typing import Any
-
-from ipycudaguard.compat import probe
 
 
 def has_our_extension(kernel: Any) -> bool:
@@ -18,6 +16,8 @@ def has_our_extension(kernel: Any) -> bool:
 def say_if_button_is_missing(kernel: Any) -> None:
     """The build has warned of this too, but pip shows no output of a build that succeeds."""
     if _is_jupyterlab(kernel) and not _extension_is_installed():
+        from ipycudaguard.compat import probe
+
         reason = "ipycudaguard was built without Node.js; a wheel has the button"
         probe.give_up("the Replay button under failed cells", reason)
 

@@ -49,11 +49,13 @@ def test_a_setting_that_cannot_be_read_is_left_out(capsys):
 def test_each_self_test_has_an_off_switch(name, monkeypatch):
     if not SELF_TESTS[name]():
         pytest.skip("this system does not have the feature")
+    present = [key for key, works in SELF_TESTS.items() if works()]
     monkeypatch.setenv("IPYCUDAGUARD_DISABLE", f"other, {name.upper()} ")
-    assert [key for key, works in SELF_TESTS.items() if not works()] == [name]
+    assert [key for key in present if not SELF_TESTS[key]()] == [name]
     assert probe.unavailable == {}
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="its dicts have no counters")
 def test_a_dict_counter_that_does_not_move_fails_its_self_test(monkeypatch):
     monkeypatch.setattr(cpython, "dict_version", lambda _: ctypes.c_uint64(1))
     assert not SELF_TESTS["dict-versions"]()

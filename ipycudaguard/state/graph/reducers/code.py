@@ -20,7 +20,7 @@ from ipycudaguard.diagnose import decorator
 from ipycudaguard.introspection import MISSING, defining_module, module_dict
 from ipycudaguard.state.containers import NATIVES, Inline
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
-from ipycudaguard.state.graph.reducers import type_parameters  # noqa: F401 (it registers)
+from ipycudaguard.state.graph.reducers import counters, type_parameters  # noqa: F401
 from ipycudaguard.state.graph.reducers.containers import with_addresses
 from ipycudaguard.state.graph.reducers.objects import (
     HOOKED,
