@@ -7,7 +7,6 @@ leaves those out.
 """
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import json
@@ -19,6 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ipycudaguard.compat import driver_start
 from ipycudaguard.compat.cuda_answers import answered_by_children
 from ipycudaguard.compat.imports import around_imports
 from ipycudaguard.introspection import package
@@ -162,13 +162,4 @@ def _driver_touched() -> bool:
     """Whether a fork of this process would be refused by the CUDA driver, or by ROCm's."""
     if os.path.exists("/dev/kfd"):
         return any(os.path.realpath(fd) == "/dev/kfd" for fd in Path("/proc/self/fd").glob("*"))
-    # Until `cuInit` has been called, this fails and starts nothing.
-    return bool(_driver() and not _driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int())))
-
-
-@functools.cache
-def _driver() -> Any:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
+    return driver_start.has_started()

@@ -106,7 +106,8 @@ class Standby:
         """Take the digests that a guarded cell compares with the worker's."""
         watcher, libraries = self._pool.watcher, self._pool.libraries
         for name in watcher.stale():
-            if not is_user_module(name):
+            # IPython adds names to `builtins` for as long as a cell runs.
+            if name != "builtins" and not is_user_module(name):
                 watcher.update([name])
                 watcher.snapshots[name].digest  # noqa: B018
                 yield False

@@ -1,14 +1,19 @@
 """The standard library's process-wide settings, which cross as one row of `settings.py`."""
 
+import abc
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ipycudaguard.introspection import look_up, package
+from ipycudaguard.compat import cpython
+from ipycudaguard.introspection import look_up, package, qualified
 from ipycudaguard.state.modules.provenance import is_users
 
+# The worker needs SIGINT and SIGUSR1 for itself.
+_SIGNALS = ("SIGALRM", "SIGHUP", "SIGPROF", "SIGTERM", "SIGUSR2", "SIGVTALRM")
 _DIALECT = """delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace
     strict""".split()
 
@@ -62,6 +67,37 @@ def _put_adapters(sqlite3: Any, wanted: list[dict[Any, Any]]) -> None:
         sqlite3.register_adapter(cls, adapter)
 
 
+def _get_handlers(signal: Any) -> dict[str, Any]:
+    handlers = ((name, signal.getsignal(getattr(signal, name))) for name in _SIGNALS)
+    return {name: handler for name, handler in handlers if callable(handler) and is_users(handler)}
+
+
+def _put_handlers(signal: Any, handlers: dict[str, Any]) -> None:
+    for name in _get_handlers(signal).keys() | handlers.keys():
+        signal.signal(getattr(signal, name), handlers.get(name, signal.SIG_DFL))
+
+
+@functools.cache
+def _abstract(module: Any) -> list[tuple[str, Any]]:
+    return [(name, cls) for name, cls in vars(module).items() if isinstance(cls, abc.ABCMeta)]
+
+
+def _registrations(module_name: str) -> Row:
+    """The user's classes that are registered with the module's abstract ones."""
+
+    def get(module: Any) -> dict[str, list[type]]:
+        found = ((name, cpython.virtual_subclasses(cls)) for name, cls in _abstract(module))
+        own = {name: sorted(filter(is_users, classes), key=qualified) for name, classes in found}
+        return {name: classes for name, classes in own.items() if classes}
+
+    def put(module: Any, registered: dict[str, list[type]]) -> None:
+        for name, classes in registered.items():
+            for cls in classes:
+                vars(module)[name].register(cls)
+
+    return Row(module_name, get, put)
+
+
 def _limit(name: str) -> Row:
     def put(resource: Any, soft: int) -> None:
         which = getattr(resource, name)
@@ -91,6 +127,9 @@ _ROWS = {
         lambda m: m.get_start_method(allow_none=True),
         lambda m, method: m.set_start_method(method, force=True),
     ),
+    "signal handlers": Row("signal", _get_handlers, _put_handlers),
+    "abstract collections": _registrations("collections.abc"),
+    "abstract numbers": _registrations("numbers"),
     "open files": _limit("RLIMIT_NOFILE"),
     "stack size": _limit("RLIMIT_STACK"),
 }

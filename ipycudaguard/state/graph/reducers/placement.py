@@ -5,12 +5,15 @@ import shutil
 
 import torch
 
+from ipycudaguard.compat import driver_start
 from ipycudaguard.state.graph.reducers.registry import EncoderView
 
 
 def pinned(storage: torch.UntypedStorage, encoder: EncoderView) -> tuple[bool, ...]:
     """A further argument for a pinned storage's copy. A recovery file must open with no GPU."""
-    may_be = storage.device.type == "cpu" and torch.cuda.is_initialized()
+    # `pin_memory` starts the driver, but not `torch.cuda`.
+    may_be = torch.cuda.is_initialized() or driver_start.has_started()
+    may_be = may_be and storage.device.type == "cpu"
     may_be = may_be and not encoder.table.device_is_lost  # A dead context would raise.
     return (True,) if may_be and not encoder.table.is_saved and storage.is_pinned() else ()
 
