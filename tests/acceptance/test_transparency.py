@@ -32,4 +32,6 @@ def test_guarded_is_plain_or_loud(running, device, case):
         guarded = running.assert_same(*notebook)
         assert any(outcome.error for outcome in guarded) == case["id"].startswith("error_")
         notes = [note for outcome in guarded for note in outcome.notes]
+        if case["id"].startswith("compile_"):  # A kernel makes this remark only once.
+            notes = [note for note in notes if "Every guarded cell compiles again" not in note]
         assert bool(notes) == (case["id"] in ("leftover_unpicklables", "func_lru_cache_usable"))

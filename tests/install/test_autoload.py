@@ -19,7 +19,8 @@ LOADED = "print('loaded:', get_ipython().find_cell_magic('cudaguard') is not Non
 @pytest.fixture
 def run(tmp_path):
     def run(*arguments, **env):
-        env = os.environ | {"IPYTHONDIR": str(tmp_path)} | env
+        # Under an xterm, IPython 7 prints the window's title even into a pipe.
+        env = os.environ | {"IPYTHONDIR": str(tmp_path), "TERM": "dumb"} | env
         command = [sys.executable, *map(textwrap.dedent, arguments)]
         return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
 
@@ -48,10 +49,11 @@ def test_loading_is_light_and_leaves_the_namespace_alone(run):
 
 def test_the_users_own_extensions_load_too(run, tmp_path):
     (tmp_path / "profile_default").mkdir()
-    config = "c.InteractiveShellApp.extensions = ['autoreload']"
+    (tmp_path / "mine.py").write_text("def load_ipython_extension(shell): print('mine')")
+    config = "c.InteractiveShellApp.extensions = ['mine']"
     (tmp_path / "profile_default" / "ipython_config.py").write_text(config)
-    done = run("-m", "IPython", "-c", f"%autoreload 2\n{LOADED}")
-    assert (done.stdout, done.stderr) == ("loaded: True\n", "")
+    done = run("-m", "IPython", "-c", LOADED, PYTHONPATH=str(tmp_path))
+    assert (done.stdout, done.stderr) == ("mine\nloaded: True\n", "")
 
 
 def test_load_ext_is_quiet_and_unload_ext_works(run):

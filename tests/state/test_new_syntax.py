@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import driver
+
 CASES = tomllib.loads(Path(__file__).with_name("new_syntax.toml").read_text())
 
 
@@ -45,3 +47,16 @@ def test_a_module_of_the_users_with_a_constant_slice(book):
     book.ok("import sliced")
     cut = book.ok("%%cudaguard\nprint(sliced.cut('abc')[0])")
     assert (cut.stdout, cut.notes) == ("bc\n", [])
+
+
+def test_loader_workers_from_a_fork_server_as_python_3_14_starts_them():
+    with driver.kernel() as book:
+        book.ok("""
+            import multiprocessing, torch
+            multiprocessing.set_start_method("forkserver", force=True)
+            rows = torch.utils.data.TensorDataset(torch.arange(4))
+            loader = torch.utils.data.DataLoader(rows, 2, num_workers=1)
+        """)
+        for _ in range(2):
+            read = book.ok("%%cudaguard\nprint([batch.tolist() for (batch,) in loader])")
+            assert (read.stdout, read.stderr) == ("[[0, 1], [2, 3]]\n", "")
