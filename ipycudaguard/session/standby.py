@@ -60,6 +60,9 @@ class Standby:
                 return
             except (Exception, Disconnected) as error:  # A guarded cell will meet it, and say so.
                 log.debug("The worker could not be prepared.", exc_info=error)
+                self.stop()  # Or a template that cannot start would be tried after every cell.
+                if not self._pool.kept():
+                    self._pool.retire()
                 return
         assert self._loop
         self._waited += waits

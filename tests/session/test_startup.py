@@ -66,6 +66,15 @@ def test_only_the_harmful_imports_are_left_out_and_are_remembered():
         assert json.loads(file.read_text())["wraps"][0] == "touches"
 
 
+def test_an_import_that_kills_the_template_is_left_to_the_worker():
+    with driver.kernel() as book:
+        source = "import os\nif os.path.exists('once'): os.remove('once'); os.abort()\nN = 3"
+        install(book, fragile=source)
+        book.ok("import fragile, torch\nopen('once', 'w').close()")
+        assert book.ok(f"{GUARD}fragile.N").result == "3"
+        assert not (book.home / "once").exists() and not list(book.home.glob("cudaguard/*"))
+
+
 def test_a_failure_starts_the_worker_and_nothing_else_does():
     with driver.kernel() as book:
         assert book.run("1 / 0").error  # There is no torch yet.
