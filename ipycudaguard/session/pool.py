@@ -165,7 +165,7 @@ class Pool:
             worker = self._suitable(config, launches)
             if launches and worker.has_context:
                 self.notes.append(note("worker-cannot-launch", names=wording.names(self.kept())))
-            worker.start_timeout = self.start_timeout
+            worker.start_timeout = 0 if tool else self.start_timeout  # A tool takes minutes.
             return worker
 
     def stand_by(self) -> PooledWorker | None:

@@ -1,6 +1,7 @@
 """The standard library's process-wide settings, which cross as one row of `settings.py`."""
 
 import abc
+import contextlib
 import functools
 import os
 import sys
@@ -101,7 +102,9 @@ def _registrations(module_name: str) -> Row:
 def _limit(name: str) -> Row:
     def put(resource: Any, soft: int) -> None:
         which = getattr(resource, name)
-        resource.setrlimit(which, (soft, resource.getrlimit(which)[1]))
+        # Valgrind keeps some of each for itself. A program that needs them fails aloud.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(which, (soft, resource.getrlimit(which)[1]))
 
     return Row("resource", lambda m: m.getrlimit(getattr(m, name))[0], put)
 

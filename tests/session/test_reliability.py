@@ -190,7 +190,7 @@ def test_an_import_that_touches_the_driver_is_left_to_the_worker(rig, tmp_path):
     site.mkdir()
     # A module's variables follow the kernel's, so only a file can say who imported it.
     record = "import os; open(f'{__file__}.{os.getpid()}', 'w').close()\n"
-    (site / "touchy.py").write_text(f"{record}import torch; torch.cuda.is_available()")
+    (site / "touchy.py").write_text(f"{record}import torch; torch.cuda.init()")
     (site / "tame.py").write_text(record)
     rig.ok(f"sys.path.append({str(site)!r})\nimport tame, touchy")
     rig.run("%%cudaguard\nos.abort()")
