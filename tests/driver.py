@@ -171,6 +171,7 @@ def bare_kernel(python, arguments=(), **env):
             yield started
         finally:
             started.client.stop_channels()
+            started.client.context.destroy(linger=0)  # jupyter_client 7 leaves it to a warning.
             manager.shutdown_kernel(now=True)
 
 
