@@ -83,6 +83,7 @@ class Template:
             os.close(fd)
 
     def _fork(self, request: StartWorker, files: Descriptors) -> None:
+        gc.disable()  # Nearly all that an import makes lives on, so collections would waste time.
         self.status.write("importing torch")
         worker = importlib.import_module(WORKER)
         worker.resemble(request.shell)
@@ -96,6 +97,7 @@ class Template:
         causes = ", ".join(sorted({name.partition(".")[0] for name in missing})[:3])
         self.status.write(f"importing {causes}, which cannot be forked" if causes else "waiting")
         gc.freeze()  # or a collection in the worker would copy every page
+        gc.enable()
         self.worker = os.fork()
         if not self.worker:
             os.setpgid(0, 0)
