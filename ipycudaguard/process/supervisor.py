@@ -16,6 +16,7 @@ from typing import Protocol
 
 import psutil
 
+from ipycudaguard.compat import memory_files
 from ipycudaguard.process.channel import Channel, Disconnected
 from ipycudaguard.process.safe_imports import Status
 from ipycudaguard.process.template import python_command, with_hash_seed
@@ -28,7 +29,7 @@ _PIPE_READ = 1 << 16
 def private_file(in_memory: bool) -> int:
     """A file with no name, which only a process that is handed the descriptor can open."""
     if in_memory:
-        return os.memfd_create("ipycudaguard")
+        return memory_files.create("ipycudaguard")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

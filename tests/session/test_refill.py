@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import driver
+from ipycudaguard.compat import memory_files
 from ipycudaguard.session import refill
 from ipycudaguard.state.graph import memory
 from ipycudaguard.worker.refill import Refiller
@@ -17,7 +18,7 @@ from ipycudaguard.worker.refill import Refiller
 @pytest.mark.parametrize("seed", range(20))
 def test_a_copy_with_the_kernels_digest_has_the_kernels_bytes(seed, monkeypatch):
     monkeypatch.setattr(refill, "CHUNK", 64)
-    draw, kept, fd = random.Random(seed), {}, os.memfd_create("test")
+    draw, kept, fd = random.Random(seed), {}, memory_files.create("test")
     tensors = {key: torch.rand(draw.randint(1, 60)) for key in range(6)}
     storages = {key: weakref.ref(tensor.untyped_storage()) for key, tensor in tensors.items()}
     refiller, touched = Refiller(fd, lambda key, *copy: kept.update({key: copy})), set()

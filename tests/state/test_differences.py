@@ -98,7 +98,8 @@ def test_files_that_native_code_wrote_are_named_after_a_rollback(book, tmp_path)
         *[(name, {}, False) for name in ("_blocks", "POOLING_LAYERS", "memory", "_handlers")],
         *[(name, True, True) for name in ("_is_initialized", "_didInit", "_warned", "HAS_LOADED")],
         *[(name, {}, True) for name in ("_kernelCache", "CACHED_FILES", "_memo", "thread_pool")],
-        *[("_wrapper_id", id(pytest), True), ("run_id", 12, False), ("most_bytes", 1 << 40, False)],
+        *[("_wrapper_id", 0x7F0000001230, True), ("run_id", 12, False)],
+        ("most_bytes", 1 << 40, False),
         *[(name, 7, True) for name in ("_handle", "dataPtr", "_owner_pid")],
     ],
 )
