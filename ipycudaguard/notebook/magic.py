@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from traitlets import Bool, Enum, Float, default
 
+from ipycudaguard.compat import memory_files
 from ipycudaguard.notebook.arguments import REPLAYS, cell_parser, line_parser
 from ipycudaguard.notebook.protection.switch import Protection
 from ipycudaguard.session import blank
@@ -66,7 +66,7 @@ class CudaGuard(Magics):
     ).tag(config=True)
     transport = Enum(
         ["memfd", "file"],
-        "memfd" if hasattr(os, "memfd_create") else "file",
+        "memfd" if memory_files.AVAILABLE else "file",
         help="Carry tensors through memory, or through a file in the temporary directory.",
     ).tag(config=True)
 

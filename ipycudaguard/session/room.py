@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable
 
+from ipycudaguard.compat import memory_files
 from ipycudaguard.process.supervisor import private_file
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.session.interrupts import Interrupts
@@ -47,7 +47,7 @@ def commit(
 
 def _empty_what_was_freed(transaction: Transaction) -> Loan:
     """The commit will free these storages, so they wait on the host in case it fails."""
-    table, file = transaction.table, BlobFile(private_file(hasattr(os, "memfd_create")))
+    table, file = transaction.table, BlobFile(private_file(memory_files.AVAILABLE))
     blobs = {}
     with contextlib.suppress(OSError, MemoryError):  # Then less comes free.
         for index in transaction.outcome.freed:
