@@ -32,7 +32,7 @@ from ipycudaguard.session.plan import Costs
 from ipycudaguard.session.pool import Pool, PooledWorker
 from ipycudaguard.session.saving import Saving
 from ipycudaguard.session.transaction import Transaction
-from ipycudaguard.state import addresses, hashing, settings
+from ipycudaguard.state import addresses, hashing, registrations, settings
 from ipycudaguard.state.graph import exclusive, footprint, lost
 from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.payload import Payload, no_collection
@@ -227,6 +227,7 @@ class WorkerRun:
             progress.step("finding what the cell uses")
             inputs.gather(plan.cells[0], code, targets)
             self.notes += hashing.notes(table, code, plan.cells[0].source)
+            self.notes += registrations.notes(code)
             job.reached, stuck = inputs.gather_libraries(self.pool.libraries, worker.baseline)
             self.notes += [note("library-state-stays", name=name) for name in stuck]
             inputs.gather_settings(patched, self.random)

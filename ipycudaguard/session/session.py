@@ -33,7 +33,7 @@ from ipycudaguard.state.modules.resolver import Resolver, specials
 _MOST_WATCHERS = 64
 _SAID_ONCE = (
     *("set-order", "library-state-stays", "loader-restarts", "shared-with-others"),
-    *("string-hash", "own-number", "no-shared-memory", "compiles-again"),
+    *("string-hash", "own-number", "no-shared-memory", "own-registry", "compiles-again"),
 )
 
 
