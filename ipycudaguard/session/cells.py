@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from ipycudaguard import cell_files
-from ipycudaguard.compat import ipython
+from ipycudaguard.compat import cards, ipython
 from ipycudaguard.diagnose import editor
 from ipycudaguard.introspection import qualified
 from ipycudaguard.protocol.to_worker import Cell, ShellIdentity, ShellOptions
@@ -20,6 +20,7 @@ HEADER = "# %%cudaguard"
 
 def prepare(shell: Any, source: Source, number: int) -> Cell:
     """Raises SyntaxError as a plain cell would."""
+    cards.settle_count()
     header = "\n" * (source.offset - 1) + f"{HEADER}\n" if source.offset else ""
     text = header + as_python(shell, source.body)
     filename = cell_files.for_guarded_cell(shell, text, number)

@@ -16,7 +16,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ipycudaguard.compat import colab, ipython
+from ipycudaguard.compat import cards, colab, ipython
 from ipycudaguard.diagnose import frames
 from ipycudaguard.process.link import KernelLink
 from ipycudaguard.protocol.to_kernel import (
@@ -83,6 +83,7 @@ class WorkerShell(InteractiveShell):
 
     def configure(self, options: ShellOptions) -> None:
         """Behave as the kernel's shell does now."""
+        cards.settle_count()
         for trait, value in options.traits.items():
             if getattr(self, trait) != value:
                 setattr(self, trait, value)

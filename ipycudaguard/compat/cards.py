@@ -1,0 +1,16 @@
+"""PyTorch's count of the GPUs."""
+
+import sys
+
+from ipycudaguard.compat.probe import private
+
+
+@private("ignoring a `CUDA_VISIBLE_DEVICES` that came too late", None)
+def settle_count() -> None:
+    """Once CUDA has started, count the cards that it really has, as torch 2.14 does by itself.
+
+    torch 2.11 reads `CUDA_VISIBLE_DEVICES` again, and then refuses a card that holds tensors.
+    """
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        torch.cuda._cached_device_count = torch._C._cuda_getDeviceCount()
