@@ -10,6 +10,8 @@ from ipycudaguard.session.transaction import Transaction
 
 _OFFERS = {"all": "keep-offer", "host": "keep-offer-host", "snapshot": "keep-offer-snapshot"}
 _KEPT = {"all": "kept", "host": "kept-host", "snapshot": "kept-snapshot"}
+# Earlier work is worth its memory only if it took this many seconds longer than the latest.
+_MARGIN = 1
 
 
 @dataclass(eq=False)
@@ -52,24 +54,28 @@ class Holding:
 
     def __init__(self) -> None:
         self.works: list[Held] = []
+        self._latest: Held | None = None
 
     def find(self, number: int | None) -> Held | None:
-        matching = (w for w in reversed(self.works) if number in (None, w.failure.number))
-        return next(matching, None)
+        """The earlier work must be asked for by its number, so a second `keep` cannot adopt it."""
+        if number is None:
+            return self._latest
+        return next((work for work in reversed(self.works) if work.failure.number == number), None)
 
     def add(self, new: Held) -> list[str]:
         """Hold the work. Returns the notes for its report."""
-        if self.works and not new.changed and any(work.changed for work in self.works):
+        if not new.changed and any(work.changed for work in self.works):
             return self.reminders()
         new.transaction.hold()
         others = [w for w in self.works if w.changed and w.failure is not new.failure]
         longest = max(others, key=lambda work: work.seconds, default=None)
-        stays = longest if longest and longest.seconds > new.seconds else None
+        stays = longest if longest and longest.seconds > new.seconds + _MARGIN else None
         notes: list[str] = [note(_OFFERS[new.part], **new.fields)] * bool(new.changed)
         for work in [work for work in self.works if work is not stays]:
             notes += self.drop(work, note("work-replaced"))
         notes += self.reminders()
         self.works.append(new)
+        self._latest = new
         return notes
 
     def reminders(self) -> list[str]:
@@ -78,6 +84,7 @@ class Holding:
     def drop(self, work: Held, why: str) -> list[str]:
         """Returns what to say."""
         self.works.remove(work)
+        self._latest = None if work is self._latest else self._latest
         work.close()
         return [note("work-let-go", why=why, **work.fields)] if work.changed else []
 

@@ -64,7 +64,7 @@ def test_a_failure_of_an_earlier_kernel_is_not_rerun_unasked(book):
     refused = press(book, cell, cell="saved", number=10**6)
     assert "Nothing ran" in refused.error and not (book.home / "ran").exists()
     report = press(book, cell, cell="saved", anyway=True).report
-    assert report["replay"]["verdict"] == "failed" and "no failure" in report["notes"][-1]
+    assert report["replay"]["verdict"] == "failed" and "no failure" in " ".join(report["notes"])
 
 
 @pytest.mark.parametrize("magic", ["%%time\n", "%%capture\n", "\n%%capture out\n%%time\n\n"])

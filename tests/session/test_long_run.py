@@ -130,7 +130,8 @@ def test_a_shorter_failure_is_held_beside_a_longer_one(book):
     later = book.run("%%cudaguard\nlatest = 1; table[bad]").said
     assert f"The work of cell [{int(number) + 1}]" in later and "was let go" in later
     assert "No work of cell [1] is held" in book.run("%cudaguard keep 1").error
-    assert "`latest`" in keep(book) and "`long`" in keep(book, f"[{number}]")
+    assert "`latest`" in keep(book) and f"keep {number}" in book.run("%cudaguard keep").error
+    assert "`long`" in keep(book, f"[{number}]")
     assert book.value("long, latest, 'short' in dir()") == (1, 1, False)
 
 

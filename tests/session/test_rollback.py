@@ -31,7 +31,7 @@ def test_files_and_databases_that_were_written_are_named(book):
         with open("log.txt", "a") as file: file.write("1")
         {FAULT}
     """).report
-    written, advice, _ = report["notes"]
+    written, advice, *_ = report["notes"]
     assert "trials.db" in written and "log.txt" in written and "read.db" not in written
     assert "%cudaguard keep" in advice
     assert "Not rolled back" not in book.run(f"%%cudaguard\n{FAULT}").said

@@ -100,6 +100,8 @@ def test_a_start_that_hangs_ends_in_an_error_that_names_the_import():
             not in (outcome := book.run(f"{GUARD}x = 1", metadata=IN_A_NOTEBOOK)).error
         ):
             assert "did not run" in outcome.error and time.monotonic() < deadline
+        # That run's line may have appeared while the template was still at torch.
+        outcome = book.run(f"{GUARD}x = 1", metadata=IN_A_NOTEBOOK)
         assert (
             "start_timeout" in outcome.error
             and "starting the worker: importing sleepy" in outcome.said

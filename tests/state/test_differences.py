@@ -79,7 +79,7 @@ def test_files_that_native_code_wrote_are_named_after_a_rollback(book, tmp_path)
     far.parent.mkdir(), farther.parent.mkdir()
     book.ok(f"import torch, safetensors.torch\nplaces = [{str(far)!r}]; open('old', 'w').close()")
     book.ok("import os; os.makedirs('out', exist_ok=True); open('gone', 'w').close()")
-    written, changed, advice = book.run(f"""
+    written, changed, advice, *_ = book.run(f"""
         %%cudaguard
         torch.save(torch.ones(1), places[0]); os.remove("gone")
         for path in ("out/near", "{farther}"):

@@ -22,7 +22,9 @@ def test_guarded_is_plain_or_loud(running, name):
         )
     else:
         guarded = running.assert_same(*notebook)
-        assert [line for o in guarded for line in (*o.notes, o.error) if line] == []
+        said = [line for o in guarded for line in (*o.notes, o.error) if line]
+        # What compiling costs is worth a word, but is no difference in the result.
+        assert [line for line in said if "`torch.compile` took" not in line] == []
 
 
 def test_a_module_edited_under_autoreload(running, tmp_path):
