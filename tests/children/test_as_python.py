@@ -1,5 +1,6 @@
 """A script that has no fault cannot tell `python -m ipycudaguard` from `python`."""
 
+import functools
 import os
 import random
 import signal
@@ -135,7 +136,10 @@ def test_in_a_terminal(tmp_path):
         except KeyboardInterrupt: time.sleep(0.5); print("saved")
     """
     write(tmp_path, "a.py", source)
-    terminal = pexpect.spawn(sys.executable, [*GUARD, "a.py"], cwd=tmp_path, dimensions=(30, 99))
+    # A shell starts a background job with SIGINT ignored, and the script would inherit that.
+    hears = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    options = {"cwd": tmp_path, "dimensions": (30, 99), "preexec_fn": hears}
+    terminal = pexpect.spawn(sys.executable, [*GUARD, "a.py"], **options)
     terminal.expect_exact("[True, True, True] (99, 30)\r\nname? ")
     terminal.sendline("you")
     terminal.expect_exact("hello you\r\n")

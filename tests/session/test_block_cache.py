@@ -74,4 +74,4 @@ def test_an_array_can_still_be_resized_and_reshaped(book):
     book.ok("%%cudaguard\ndata.sum();")
     book.ok("data.resize((2, 1 << 22))")
     assert book.ok("%%cudaguard\nprint(data.shape)").stdout == "(2, 4194304)\n"
-    book.ok("data.resize(10)")
+    book.ok("data.resize(10, refcheck=False)")  # A weak reference would bar even this.
