@@ -162,6 +162,18 @@ def test_rows_far_apart_share_one_long_text_and_one_nan():
     assert worker.copies.nans[0] == worker.copies.nans[-1]
 
 
+@pytest.mark.parametrize("make", [str, lambda n: [n]])
+@pytest.mark.parametrize("change", ["data[-1] = True", "data.pop()", "data.reverse()", "pass"])
+def test_a_long_list_shows_each_change(make, change):
+    data, expected = [make(n) for n in range(5000)], [make(n) for n in range(5000)]
+    worker = Worker({"data": data})
+    for changing in (worker.copies.data, expected):
+        exec(change, {"data": changing})
+    assert changed(worker) == ({"data"} if change != "pass" else set())
+    worker.send_back()
+    assert data == expected
+
+
 def test_the_footprint_counts_objects_and_texts_by_variable():
     table, boxes = KernelTable(sides.resolver()), [types.SimpleNamespace() for _ in range(1000)]
     values = {"boxes": boxes, "rows": rows(1000), "text": ["x" * 10**6], "small": 1}

@@ -44,13 +44,13 @@ class Batch(NamedTuple):
     def changed(self, members: Sequence[Any]) -> list[int]:
         """The positions of the containers that no longer hold these very objects."""
         lengths, keys, values = _content(self.cls, members)
-        same = chain(map(eq, lengths, self.lengths), map(is_, keys, cycle(self.keys)))
-        if all(chain(same, map(is_, values, self.values))):
+        alike = chain(map(eq, lengths, self.lengths), map(is_, keys, cycle(self.keys)))
+        if all(chain(alike, map(is_, values, self.values))):
             return []
         now = read(self.cls, members)
         rows = enumerate(zip(now.rows(), self.rows(), strict=True))
         # Equal keys that are listed once may be different objects, so strings count by value.
-        return [at for at, (a, b) in rows if not (_same(a[1], b[1]) and _same_keys(a[0], b[0]))]
+        return [at for at, (a, b) in rows if not (same(a[1], b[1]) and _same_keys(a[0], b[0]))]
 
 
 def _run(calls: Iterator[Any]) -> None:
@@ -73,9 +73,10 @@ def read(cls: type, members: Sequence[Any]) -> Batch:
     return batch
 
 
-def _same(one: list[Any], other: list[Any]) -> bool:
+def same(one: list[Any], other: list[Any]) -> bool:
+    """Whether two lists hold the very same objects."""
     return len(one) == len(other) and all(map(is_, one, other))
 
 
 def _same_keys(one: list[Any], other: list[Any]) -> bool:
-    return _same(one, other) or ({str}.issuperset(map(type, one + other)) and one == other)
+    return same(one, other) or ({str}.issuperset(map(type, one + other)) and one == other)

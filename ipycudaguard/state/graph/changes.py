@@ -1,14 +1,15 @@
 """Finds which objects have changed since the other process last had their state."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
 from ipycudaguard.state.graph import memory
+from ipycudaguard.state.graph.batches import same
 from ipycudaguard.state.graph.encode import Digester, canonical
 from ipycudaguard.state.graph.kinds import Record, is_flat
-from ipycudaguard.state.graph.plain import FIRST_INDEX
+from ipycudaguard.state.graph.plain import FIRST_INDEX, addresses
 from ipycudaguard.state.graph.table import ObjectTable
 
 
@@ -18,9 +19,12 @@ class Signature(NamedTuple):
     content: int
     # Whether it holds objects that are not in the table.
     reaches_outside: bool
+    # In place of the digests, a long list of plain data has its items, which compare far faster.
+    items: list[Any] | None = None
 
 
 _CHANGED = Signature(0, -1, False)
+_LONG = 4096
 
 
 class Changes(NamedTuple):
@@ -48,7 +52,7 @@ class ChangeDetector:
         self.table.require(indexes)
         for index in indexes:
             copied = id(self.table.objects[index]) in self.table.copied
-            if copied and (signature := self._sign(probe, index, None)):
+            if copied and (signature := self._by_items(index) or self._sign(probe, index, None)):
                 self.signatures[index] = signature
 
     def everything(self) -> list[int]:
@@ -89,8 +93,9 @@ class ChangeDetector:
                 before = self.signatures.get(index)
                 if before is None or (index in updated and not found.replaced):
                     continue
-                if before is _CHANGED:
-                    updated.add(index)
+                if before is _CHANGED or before.items is not None:
+                    if before.content or not same(self.table.objects[index], before.items or []):
+                        updated.add(index)
                     continue
                 now = self._sign(probe, index, before)
                 assert now
@@ -149,6 +154,14 @@ class ChangeDetector:
     def _bytes_differ(self, index: int) -> bool:
         table = self.table
         return index in table.owners and memory.digest(table.memory(index)) != table.digests[index]
+
+    def _by_items(self, index: int) -> Signature | None:
+        value, plain = self.table.objects[index], self.table.plain
+        if type(value) is not list or len(value) < _LONG:
+            return None
+        items = value[:]
+        is_plain = is_flat(items) or (plain.objects and plain.numbers(addresses(items)).min() >= 0)
+        return Signature(0, 0, False, items) if is_plain else None
 
     def _sign(self, probe: Digester, index: int, before: Signature | None) -> Signature | None:
         value = self.table.objects[index]
