@@ -3,6 +3,7 @@
 Every loop over the members of a batch runs in C. That is what makes a batch cheap.
 """
 
+import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, cycle, islice, repeat
@@ -45,7 +46,9 @@ class Batch(NamedTuple):
         """The positions of the containers that no longer hold these very objects."""
         lengths, keys, values = _content(self.cls, members)
         alike = chain(map(eq, lengths, self.lengths), map(is_, keys, cycle(self.keys)))
-        if all(chain(alike, map(is_, values, self.values))):
+        # The collector lists the values of dicts whose keys are strings, and far faster than views.
+        listed = self.cls is dict and same(gc.get_referents(*members), self.values)
+        if all(alike) and (listed or all(map(is_, values, self.values))):
             return []
         now = read(self.cls, members)
         rows = enumerate(zip(now.rows(), self.rows(), strict=True))

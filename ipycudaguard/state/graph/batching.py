@@ -183,8 +183,10 @@ def _packed(atoms: list[Any], classes: set[type]) -> list[Any] | bytes:
 
 def _by_class(containers: list[Any]) -> Iterator[tuple[type, list[Any]]]:
     classes = list(map(type, containers))
-    for cls in filter(set(classes).__contains__, CLASSES.values()):
-        alike = list(compress(containers, map(is_, classes, repeat(cls))))
+    present = list(filter(set(classes).__contains__, CLASSES.values()))
+    for cls in present:
+        chosen = compress(containers, map(is_, classes, repeat(cls)))
+        alike = containers if len(present) == 1 else list(chosen)
         yield from ((cls, alike[at : at + _MOST]) for at in range(0, len(alike), _MOST))
 
 
