@@ -26,6 +26,12 @@ def context_error() -> BaseException | None:
     return None
 
 
+def failed_allocations() -> int:
+    """How often this process has run out of memory, on all cards."""
+    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return sum(torch.cuda.memory_stats_as_nested_dict(card).get("num_ooms", 0) for card in cards)
+
+
 def devices() -> list[int]:
     if not torch.cuda.is_initialized():
         return []

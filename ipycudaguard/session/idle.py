@@ -1,6 +1,5 @@
 """Ends a waiting worker, whose CUDA context takes memory from the kernel's plain cells."""
 
-import sys
 import threading
 
 from ipycudaguard.report import wording
@@ -41,9 +40,9 @@ class IdleWatch:
 def _failed_allocations() -> int:
     if not health.has_context():
         return 0
-    cuda = sys.modules["torch"].cuda
-    cards = map(cuda.memory_stats_as_nested_dict, range(cuda.device_count()))
-    return sum(stats.get("num_ooms", 0) for stats in cards)
+    from ipycudaguard.diagnose import errors  # which imports torch
+
+    return errors.failed_allocations()
 
 
 def stop(pool: Pool) -> str:

@@ -104,8 +104,7 @@ class Transaction:
         table, outcome, payload = self.table, self.outcome, self.payload
         early = settings.capture(settings.EARLY)
         batched = len(table.plain.objects)
-        new = [index for index in payload.records if index not in table.objects]
-        new = sorted(set(new).difference(payload.updates))
+        new = sorted(payload.records.keys() - table.objects.keys() - set(payload.updates))
         decoder = Decoder(table, payload, self._results)
         escape = functools.partial(interrupts.raising, after=1)  # an import or a hook may hang
         with no_collection():

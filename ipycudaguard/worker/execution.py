@@ -52,7 +52,7 @@ class Execution:
         self.link, self.namespace, self.libraries = shell.link, shell.user_ns, patcher.libraries
 
     def run(self) -> BaseException | None:
-        error, refused = None, _failed_allocations() if self.job.overhead else 0
+        error, refused = None, errors.failed_allocations() if self.job.overhead else 0
         for position, cell in enumerate(self.job.cells):
             self.link.call(CellStarted(position))
             error = self._run_cell(cell)
@@ -67,7 +67,7 @@ class Execution:
             not error
             and not self.outcome.report
             and self.job.overhead
-            and _failed_allocations() > refused
+            and errors.failed_allocations() > refused
         ):
             self.outcome.notes.append(note("caught-out-of-memory", size=size(self.job.overhead)))
         return error
@@ -175,11 +175,6 @@ class Execution:
     def _report_write(self, place: str) -> None:
         if self.link.reachable:
             self.link.call(Wrote(place))
-
-
-def _failed_allocations() -> int:
-    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return sum(torch.cuda.memory_stats_as_nested_dict(card).get("num_ooms", 0) for card in cards)
 
 
 def _worker_only(error: BaseException) -> list[str]:
