@@ -47,7 +47,8 @@ def environment(tmp_path):
 
 @pytest.fixture
 def without_node(tmp_path):
-    """A PATH that has git, and no Node.js."""
+    """A PATH with no Node.js. It has git, and the shell that `%pip` uses where SHELL is unset."""
     (folder := tmp_path / "tools").mkdir()
-    (folder / "git").symlink_to(shutil.which("git"))
+    for tool in ("git", "sh"):
+        (folder / tool).symlink_to(shutil.which(tool))
     return str(folder)
