@@ -4,7 +4,6 @@ A new Python runs this before its script. A module that we imported now could ta
 of the script's own, so everything else waits for torch, or for a fault.
 """
 
-import atexit
 import faulthandler
 import os
 import sys
@@ -74,7 +73,7 @@ def _check_launches(torch: "Any") -> None:
     try:
         from ipycudaguard.children import watch
 
-        atexit.register(watch.install().close)
+        watch.install()
     except Exception as error:
         print(f"cudaguard: this process is not checked ({error!r}).", file=sys.stderr)
 

@@ -1,5 +1,6 @@
 """Turns the checks on in a new Python process, once it has imported torch."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -17,19 +18,21 @@ from ipycudaguard.diagnose.threads import report_of
 from ipycudaguard.rules.launch import Fault
 from ipycudaguard.rules.wrapping import Checks, wrapped
 
+# The checks last for as long as this lives. `atexit` alone cannot keep it alive, since from
+# Python 3.13 on, `multiprocessing` empties that list in each fork.
+_installed = contextlib.ExitStack()
 
-def install() -> contextlib.ExitStack:
-    """Close the result at exit, since our kernels must leave PyTorch before Python has gone."""
-    stack = contextlib.ExitStack()
+
+def install() -> None:
     # Where launches block, a wait that is saved would save nothing.
     remembers = os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
-    stack.enter_context(wrapped(Checks(_error_at, remembers=remembers)))
-    stack.callback(_at_exit, os.getpid())
+    _installed.enter_context(wrapped(Checks(_error_at, remembers=remembers)))
+    _installed.callback(_at_exit, os.getpid())
+    atexit.register(_installed.close)  # Our kernels must leave PyTorch before Python has gone.
     if Process.crash_file is not None:
         record_fatal_signals(Process.crash_file)
     _hook_errors()
     _hook_exit()
-    return stack
 
 
 def _error_at(fault: Fault) -> BaseException:

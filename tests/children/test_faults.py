@@ -106,6 +106,29 @@ def test_other_ways_to_end(tmp_path, name):
     assert done.stderr.count("cudaguard: ") == 1
 
 
+START_METHODS = """
+import atexit, multiprocessing, torch
+
+def work():
+    if multiprocessing.get_start_method() != "spawn":
+        atexit._clear()  # From Python 3.13 on, `multiprocessing` does this in each fork.
+    torch.ones(4)[torch.tensor([1, 7])]
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method({!r})
+    multiprocessing.set_forkserver_preload(["torch"])
+    (child := multiprocessing.Process(target=work)).start()
+    child.join()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_child_is_checked_however_it_starts(tmp_path, method):
+    write(tmp_path, "a.py", START_METHODS.format(method))
+    said = python(tmp_path, *GUARD, "a.py").stderr
+    assert said.count("cudaguard: Index 7 is out of range") == 1, said
+
+
 def test_a_script_that_imports_our_package_before_torch(tmp_path):
     source = "from ipycudaguard import extend\nimport torch\ntorch.ones(2)[torch.tensor([2])]"
     write(tmp_path, "a.py", source)
