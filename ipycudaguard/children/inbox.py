@@ -11,6 +11,8 @@ import os
 import time
 from pathlib import Path
 
+import psutil
+
 from ipycudaguard.children import launcher
 from ipycudaguard.children.identity import Process
 from ipycudaguard.diagnose import crash
@@ -93,7 +95,7 @@ class Inbox:
             return Report.from_json(json.loads(path.read_text("utf-8")))
         pid, rank = path.stem.split(".")
         if not size:
-            if not _exists(int(pid)):
+            if not psutil.pid_exists(int(pid)):
                 path.unlink()
             return None
         dump = path.read_text("utf-8", "replace")
@@ -102,14 +104,6 @@ class Inbox:
         report = crash.explain_death(-number, dump, self._log, Scope({}, None))
         report.rank = int(rank) if rank else None
         return adapted(report)
-
-
-def _exists(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
 
 
 def place_of(report: Report) -> tuple[object, ...]:

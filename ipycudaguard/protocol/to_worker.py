@@ -229,6 +229,8 @@ class Job(Request[Outcome]):
     # What the kernel holds on the cards, and how much of that only the guard makes it hold.
     kernels_bytes: int = 0
     overhead: int = 0
+    # Whether the kernel has freed its own copies on the cards for this cell.
+    lent: bool = False
     # A file in which a trace notes the op that is running, for the kernel to read after a crash.
     running_op: str | None = None
     stop_before: int | None = None

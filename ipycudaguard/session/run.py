@@ -21,7 +21,7 @@ from ipycudaguard.proxy.server import ProxyServer, user_threads
 from ipycudaguard.report import Report, wording
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.memory import size
-from ipycudaguard.report.messages import Note, code_of, note
+from ipycudaguard.report.messages import note
 from ipycudaguard.session import capacity, cells, health, written
 from ipycudaguard.session.block_cache import BlockCache
 from ipycudaguard.session.inputs import BOOKKEEPING, Inputs
@@ -193,6 +193,7 @@ class WorkerRun:
                 if plan.options.lend is None:
                     self.warnings.append(note("lent-unasked", size=size(sum(sizes.values()))))
             progress.step("loading the variables in the worker", self.costs.sent.total())
+        job.lent = self._lends
         job.kernels_bytes, job.overhead = capacity.kernels_share(transaction.table)
         fetch = FetchVariable.handled_by(lambda asked: self._fetch(inputs, asked.name, snapshot))
         failed = DeviceFailed.handled_by(lambda it: setattr(transaction, "outcome", it.outcome))
@@ -285,9 +286,7 @@ class WorkerRun:
         if self.monitor.began and may_replay and not plan.from_nothing:
             self.digest = inputs.digest()
         self.notes += self.transaction.table.take_notes()
-        self.notes += [
-            n for n in outcome.notes if not (self._lends and code_of(n) == "copies-share-gpu")
-        ]
+        self.notes += outcome.notes
         self.notes += proxies.stale(outcome.payload.updates if outcome.payload else ())
         self._used_in_kernel = proxies.not_rolled_back()
 
@@ -345,9 +344,6 @@ class WorkerRun:
         report.state, report.gpu = "rolled_back", "usable" if used else "unused"
         if health.context_error():  # by a proxy's call, or under MPS
             report.gpu = "lost"
-        for at, text in enumerate(report.notes):
-            if self._lends and isinstance(text, Note) and text.code == "guard-may-be-why":
-                report.notes[at] = note("context-may-be-why", **text.fields)
         if self._used_in_kernel:
             report.notes.append(note("not-rolled-back", names=wording.names(self._used_in_kernel)))
         files = written.notes(self.monitor, self.transaction.table.variables)

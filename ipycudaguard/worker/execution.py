@@ -62,7 +62,8 @@ class Execution:
         if error and not self.outcome.report:
             self.outcome.ending = "error"
             self.outcome.traceback = self.shell.format_traceback(error)
-            self.outcome.notes += [] if self.outcome.memory_report else _worker_only(error)
+            if not self.outcome.memory_report:
+                self.outcome.notes += _worker_only(error, self.job.lent)
         if (
             not error
             and not self.outcome.report
@@ -158,7 +159,10 @@ class Execution:
         assert report.memory
         lacking = (report.memory.requested or 0) - report.memory.free
         if self.job.overhead and lacking <= self.job.overhead:
-            report.notes.append(note("guard-may-be-why", size=size(self.job.overhead)))
+            taken = size(self.job.overhead)
+            report.notes.append(
+                note("context-may-be-why" if self.job.lent else "guard-may-be-why", size=taken)
+            )
         elif self.job.mode == "run":
             self.outcome.memory_report = report
             return None
@@ -177,10 +181,10 @@ class Execution:
             self.link.call(Wrote(place))
 
 
-def _worker_only(error: BaseException) -> list[str]:
+def _worker_only(error: BaseException, lent: bool) -> list[str]:
     """A note for an error that a plain cell may not have had."""
     if isinstance(error, torch.OutOfMemoryError):
-        return [note("copies-share-gpu")]
+        return [] if lent else [note("copies-share-gpu")]
     if shortage(error) == "exclusive":
         return [note("maybe-exclusive")]
     unknown_op = isinstance(error, AttributeError) and "_OpNamespace" in first_line(error)
