@@ -14,12 +14,16 @@ def sort_out(
 
     As in a plain cell, `!python train.py` stops nothing, and `mp.spawn` raises.
     """
-    reports = distinct([report for _, report in Inbox(folder).take()])
+    posted = [report for _, report in Inbox(folder).take()]
+    reports = distinct(posted)
     if not (reports and error and launcher.is_about_a_child(error)):
         return None, reports
     cause = reports.pop(0)
     cause.state = "kept"
     _place_in_cell(cause, error, scope)
+    blamed = launcher.blamed_rank(error)
+    if cause.rank is not None and blamed not in (None, *(report.rank for report in posted)):
+        cause.notes.append(note("launcher-blames", blamed=blamed, rank=cause.rank))
     return cause, reports
 
 

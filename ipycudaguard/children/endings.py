@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 
 from ipycudaguard.children import identity, inbox, launcher
-from ipycudaguard.diagnose.exceptions import is_about_device, is_out_of_memory, text
+from ipycudaguard.diagnose.exceptions import chain, is_about_device, is_out_of_memory, text
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.threads import report_of
@@ -46,11 +46,12 @@ def launch_stopped(error: GuardError, stack: list[FrameCopy]) -> None:
 
 
 def process_ended(error: BaseException | None) -> bool:
-    """Returns whether `error` has a report. It is None if nothing was raised."""
+    """Returns whether `error` itself has a report. It is None if nothing was raised."""
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
+    last, error = error, error and _fault_behind(error)
     if os.getpid() in _explained and (error is None or id(error) == _explained[os.getpid()]):
-        return True
+        return error is last
     began = time.time()
     with _termination_delayed() if error else contextlib.nullcontext():
         try:
@@ -67,7 +68,13 @@ def process_ended(error: BaseException | None) -> bool:
     if report and report.rank is not None:
         with contextlib.suppress(RuntimeError):  # Python starts no thread in its last steps.
             threading.Thread(target=_end_if_stuck, args=[report.rank], daemon=True).start()
-    return bool(report)
+    return bool(report) and error is last
+
+
+def _fault_behind(error: BaseException) -> BaseException:
+    """While a rank's fault rises, its clean-up may fail too, or the launcher may interrupt it."""
+    rising = [id(alive[0]) for draft in _drafts if (alive := draft.peek())]
+    return next((link for link in chain(error) if id(link) in rising), error)
 
 
 @contextlib.contextmanager

@@ -45,6 +45,12 @@ def is_first_to_fail() -> bool:
     return True
 
 
+def blamed_rank(error: BaseException) -> int | None:
+    """The rank that the summary in an elastic launcher's error calls the root cause."""
+    first_failure = getattr(error, "get_first_failure", None)
+    return int(first_failure()[0]) if first_failure else None
+
+
 def is_about_a_child(error: BaseException) -> bool:
     """Whether the error only says that a child process has failed."""
     kinds = (kind for link in (error, error.__cause__) for kind in type(link).__mro__)

@@ -46,16 +46,9 @@ def _synchronise(device: int) -> RuntimeError | None:
     return None
 
 
-def _chain(error: BaseException) -> list[BaseException]:
-    links = [error]
-    while (link := links[-1].__cause__ or links[-1].__context__) and link not in links:
-        links.append(link)
-    return links
-
-
 def explain_device_error(error: BaseException, scope: Scope) -> Report:
     # Once the context is dead, clean-up code fails too. The earliest failure is the true one.
-    links = _chain(error)
+    links = exceptions.chain(error)
     first = next(
         (e for e in reversed(links) if exceptions.is_about_device(exceptions.text(e))), error
     )

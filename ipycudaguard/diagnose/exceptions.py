@@ -41,6 +41,14 @@ def summary(error: BaseException) -> str:
     return ": ".join(filter(None, (type(error).__name__, first_line(error))))
 
 
+def chain(error: BaseException) -> list[BaseException]:
+    """The error, then the one that it was raised from or during, and so on."""
+    links = [error]
+    while (link := links[-1].__cause__ or links[-1].__context__) and link not in links:
+        links.append(link)
+    return links
+
+
 def is_about_device(message: str) -> bool:
     """Whether a dead context can have caused an error with this text."""
     return bool(_DEVICE_TEXT.search(message))

@@ -79,3 +79,15 @@ def test_notebook_launcher(book, magic):
     assert (failed.status, report["rank"], report["line"]) == ("error", 1, 1 + bool(magic))
     assert report["offender"]["seen"] == [1, 7] and "Rank 1 · " in failed.said
     assert book.value("__import__('ipycudaguard').last_report().rank") == 1
+
+
+def test_the_report_corrects_a_launcher_that_blames_the_waiting_rank(book):
+    book.ok(RANKS + "import time\nfrom accelerate import notebook_launcher")
+    book.ok("""
+        def slow_to_exit():
+            try: train(device)
+            finally: time.sleep(60 * int(os.environ["RANK"]))
+    """)
+    options = f"num_processes=2, master_addr='127.0.0.1', use_port={free_port()!r}"
+    failed = book.run(f"notebook_launcher(slow_to_exit, {options})")
+    assert only_report(failed)["rank"] == 1 and "The launcher blames rank 0" in failed.said

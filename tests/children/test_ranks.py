@@ -58,6 +58,14 @@ def test_a_rank_finishes_its_report_before_the_launcher_ends_it(tmp_path):
     assert done.returncode == -15 and "Rank 1 · `train.py`, line 5" in done.stderr
 
 
+def test_a_rank_whose_clean_up_fails_too_still_reports_its_fault(tmp_path):
+    source = "import torch\ntry: torch.ones(2)[torch.tensor([2])]\nfinally: open('absent/last.pt')"
+    write(tmp_path, "train.py", source)
+    done = python(tmp_path, *GUARD, "--report", "r.json", "train.py", env={"RANK": "1"})
+    assert (done.returncode, saved(tmp_path)["rank"], saved(tmp_path)["line"]) == (1, 1, 2)
+    assert done.stderr.count("cudaguard: ") == 1 and "FileNotFoundError" in done.stderr
+
+
 def test_a_fault_that_a_library_handles_is_not_blamed_for_a_later_kill(tmp_path):
     source = """
         import os, signal, torch
