@@ -241,9 +241,7 @@ class _Buttons:
             return None
         if self.report.state == "kept":
             return "Your variables hold the cell's work already."
-        return (
-            "A later failure has taken this one's place." if session.held else session.why_no_work
-        )
+        return self.failure.why_no_work
 
     def replay(self, mode: ReplayMode) -> None:
         with self.session.shell.builtin_trap, self.commands.replaying_under(self.report):

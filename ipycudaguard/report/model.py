@@ -229,7 +229,7 @@ class Report:
     @property
     def revision(self) -> tuple[object, ...]:
         """The parts that can change after the report has been shown."""
-        return self.state, self.replayed, self.dataset
+        return self.state, self.replayed, self.dataset, tuple(self.notes)
 
     def to_json(self) -> dict[str, Any]:
         # The round trip leaves only plain types, which a note with its code is not.

@@ -28,6 +28,8 @@ class Failure:
     digest: int | None = None
     # Each report that has been shown: the cell's own, if it had one, and then its replays'.
     reports: list[Report] = field(default_factory=list)
+    # What its Keep button says whenever none of its work is held.
+    why_no_work: str = "None of this cell's work is held."
 
     @property
     def report(self) -> Report | None:

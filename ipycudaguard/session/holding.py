@@ -1,8 +1,8 @@
 """The work of failed cells, which `keep` can still commit. None is let go without a word."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ipycudaguard.report import wording
+from ipycudaguard.report import Report, wording
 from ipycudaguard.report.messages import code_of, note
 from ipycudaguard.session.failure import Failure
 from ipycudaguard.session.history import Source
@@ -28,6 +28,8 @@ class Held:
     steps: int | None = None
     # After a device assert, only the host's objects are held. These notes say what is not.
     shortfall: list[str] | None = None
+    # The reports of later failures, which remind the user of this work.
+    reminded_in: list[Report] = field(default_factory=list)
 
     @property
     def fields(self) -> dict[str, object]:
@@ -43,8 +45,15 @@ class Held:
         said = note(_KEPT[self.part], names=names, **self.fields)
         return " ".join([said, *(self.shortfall or ())])
 
+    @property
+    def reminder(self) -> str:
+        return note("work-still-held", **self.fields)
+
     def close(self) -> None:
+        """No report may go on offering the work."""
         self.transaction.close()
+        for report in self.reminded_in:
+            report.notes = [text for text in report.notes if text != self.reminder]
         for report in self.failure.reports:
             report.notes = [t for t in report.notes if code_of(t) not in _OFFERS.values()]
 
@@ -65,6 +74,7 @@ class Holding:
     def add(self, new: Held) -> list[str]:
         """Hold the work. Returns the notes for its report."""
         if not new.changed and any(work.changed for work in self.works):
+            new.failure.why_no_work = "The cell changed no variable."
             return self.reminders()
         new.transaction.hold()
         others = [w for w in self.works if w.changed and w.failure is not new.failure]
@@ -79,13 +89,21 @@ class Holding:
         return notes
 
     def reminders(self) -> list[str]:
-        return [note("work-still-held", **work.fields) for work in self.works if work.changed]
+        return [work.reminder for work in self.works if work.changed]
+
+    def add_notes(self, report: Report, notes: list[str]) -> None:
+        """A reminder among them is taken out again once its work is no longer held."""
+        report.notes += notes
+        for work in self.works:
+            if work.reminder in notes:
+                work.reminded_in.append(report)
 
     def drop(self, work: Held, why: str) -> list[str]:
         """Returns what to say."""
         self.works.remove(work)
         self._latest = None if work is self._latest else self._latest
         work.close()
+        work.failure.why_no_work = why
         return [note("work-let-go", why=why, **work.fields)] if work.changed else []
 
 

@@ -73,11 +73,6 @@ class Session:
         self.pool.close()
 
     @property
-    def held(self) -> Held | None:
-        """The work that a bare `keep` would adopt."""
-        return self.holding.find(None)
-
-    @property
     def number(self) -> int:
         return self.entry.number if self.entry else int(self.shell.execution_count)
 
@@ -132,7 +127,7 @@ class Session:
         outcome, monitor = run.outcome, run.monitor
         if outcome.report:
             self.say(run.notes)
-            outcome.report.notes += self._hold(run, failure, source)
+            self.holding.add_notes(outcome.report, self._hold(run, failure, source))
             if self.entry:
                 self.entry.roll_back()
             return self.fail(outcome.report, failure)
@@ -253,6 +248,7 @@ class Session:
         if outcome.payload is None:
             why = f"The work could not be packed ({outcome.problem})." if outcome.problem else None
             self.why_no_work = why or "The worker was lost, and the cell's work with it."
+            failure.why_no_work = self.why_no_work
             return self.holding.reminders()
         shortfall = HostWork(run).notes() if outcome.host_only else None
         changed = sorted(

@@ -135,6 +135,16 @@ def test_a_shorter_failure_is_held_beside_a_longer_one(book):
     assert book.value("long, latest, 'short' in dir()") == (1, 1, False)
 
 
+@pytest.mark.parametrize("ending", ["%cudaguard keep", "del table"])
+def test_no_report_goes_on_offering_work_that_is_gone(book, ending):
+    book.ok("import torch; table = torch.zeros(2); bad = torch.tensor([2])")
+    shown = [book.run(f"%%cudaguard\n{work}table[bad]").said for work in ("made = 1; ", "")]
+    assert "of work is held" in shown[0] and "is still held" in shown[1]
+    updates = book.ok(ending).contents("update_display_data")
+    assert len({update["transient"]["display_id"] for update in updates}) == 2
+    assert not any("held" in update["data"]["text/plain"] for update in updates)
+
+
 def test_work_that_a_deletion_lets_go_is_named(book):
     book.ok("import torch; table = torch.zeros(2); bad = torch.tensor([2])")
     book.run("%%cudaguard\nmade = 1; table[bad]")
