@@ -176,6 +176,7 @@ def test_a_snapshot_is_freed_without_the_collector(book, ending):
     book.ok("%%cudaguard\npass")
     book.ok("gc.collect(); gc.disable(); before = len(gc.get_objects())")
     book.run(f"%%cudaguard\nrows[0]['n'] += 1\n{ending}")
+    book.ok("copies = None")  # From Python 3.14 on, the collector lists these dicts too.
     grown = book.value("len(gc.get_objects()) - before")
     book.ok("gc.enable()")
     assert grown < 10_000
