@@ -24,6 +24,10 @@ _CONTEXT = 256 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+class NeedsLoan(Exception):
+    """The worker's copy was expected to fit the card, and did not. Nothing has run."""
+
+
 def largest(sizes: Counter[str], most: int = 4) -> str:
     listed = [f"`{name}` {size(count)}" for name, count in sizes.most_common(most)]
     return ", ".join(listed + [f"and {len(sizes) - most} more"] * (len(sizes) > most))
@@ -37,6 +41,11 @@ def must_lend(table: ObjectTable, lend: bool | None, worker_has_context: bool) -
         reason = f" {obstacle}" if lend is None else ""
         raise GuardRefused(note("gpu-too-full", copy=copy, free=size(free), reason=reason))
     return False
+
+
+def may_lend_unasked(table: ObjectTable, lend: bool | None) -> bool:
+    on_card = any(table.memory(index).device.startswith("cuda") for index in table.owners)
+    return lend is None and on_card and not lending.obstacle()
 
 
 def prepare_card(table: ObjectTable) -> None:

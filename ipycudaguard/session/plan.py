@@ -22,6 +22,8 @@ class Plan:
     from_nothing: bool = False
     tool: Tool | None = None
     shows_output: bool = True
+    # Whether a first attempt has shown that the worker's copy fits only with a loan.
+    needs_loan: bool = False
     # It is told the position of each cell as that begins.
     announce: Callable[[int], None] | None = None
 

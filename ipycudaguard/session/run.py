@@ -49,7 +49,7 @@ class WorkerRun:
         self.pool, self.monitor, self.transaction = pool, monitor, transaction
         self.shell, self.plan, self.costs = monitor.shell, monitor.plan, Costs()
         self.notes: list[str] = []
-        # What became of the kernel's own objects, to be said however the run ends.
+        # What must be said however the run ends, such as what became of the kernel's own objects.
         self.warnings: list[str] = []
         # The random streams that the cell started from, and a digest of its variables.
         self.random: dict[str, Any] = {}
@@ -64,7 +64,7 @@ class WorkerRun:
         return self.transaction.outcome
 
     def run(self, targets: set[patches.Target]) -> None:
-        """Raises GuardRefused or KeyboardInterrupt if the cell did not start."""
+        """Raises GuardRefused, NeedsLoan or KeyboardInterrupt if the cell did not start."""
         monitor, kills, reusable = self.monitor, capacity.oom_kills(), False
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.pool.watcher.release_user_modules)
@@ -78,7 +78,7 @@ class WorkerRun:
                     self.pool.retire()
                     worker = self._acquire(cleanup)
                     worker.await_ready(monitor.progress)
-                self.notes += worker.comparison.upgrades()
+                self.warnings += worker.comparison.upgrades()
                 self.costs.end_part("start")
                 self._run_job(worker, targets, cleanup)
                 self._report_timeout()
@@ -109,7 +109,7 @@ class WorkerRun:
                     self.costs.end_part("run", monitor.ended)
         log.debug("The job ended as %r, after %s.", self.outcome.ending, self.costs.seconds)
         if self.outcome.ending == "unloaded":
-            raise GuardRefused(self._why_unloaded())
+            raise self._why_unloaded()
         if self.plan.options.save_every is not None and self.plan.mode in ("run", "plain"):
             self.notes += self.saving.notes()
         if report := self.outcome.report:
@@ -257,7 +257,7 @@ class WorkerRun:
         )
         capacity.prepare_card(table)
         self._lends = not on_cpu and bool(
-            lend or capacity.must_lend(table, lend, worker.has_context)
+            lend or self.plan.needs_loan or capacity.must_lend(table, lend, worker.has_context)
         )
         if self._lends:
             inputs.gather_dropped(self.plan.cells[0])
@@ -353,12 +353,16 @@ class WorkerRun:
         if report.kind == "device" and "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
             report.notes.append(note("mps"))
 
-    def _why_unloaded(self) -> str:
-        if self.outcome.shortage == "exclusive":
-            return note("exclusive-mode")
-        if self.outcome.shortage == "memory":
-            on_host = str(self.outcome.problem).startswith(MemoryError.__name__)
-            sizes = self._host_sizes() if on_host else self.costs.sent
-            copy = f"{size(sizes.total())} ({capacity.largest(sizes)})"
-            return note("worker-full-lent" if self._lends or on_host else "worker-full", copy=copy)
-        return note("load-failed", reason=self.outcome.problem)
+    def _why_unloaded(self) -> Exception:
+        outcome, plan = self.outcome, self.plan
+        if outcome.shortage == "exclusive":
+            return GuardRefused(note("exclusive-mode"))
+        if outcome.shortage != "memory":
+            return GuardRefused(note("load-failed", reason=outcome.problem))
+        on_host = str(outcome.problem).startswith(MemoryError.__name__)
+        loan_helps = not (self._lends or on_host or plan.mode == "cpu")
+        if loan_helps and capacity.may_lend_unasked(self.transaction.table, plan.options.lend):
+            return capacity.NeedsLoan()
+        sizes = self._host_sizes() if on_host else self.costs.sent
+        copy = f"{size(sizes.total())} ({capacity.largest(sizes)})"
+        return GuardRefused(note("worker-full" if loan_helps else "worker-full-lent", copy=copy))

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import code_of, note
 from ipycudaguard.session import cells, health, room
 from ipycudaguard.session.block_cache import BlockCache
+from ipycudaguard.session.capacity import NeedsLoan
 from ipycudaguard.session.failure import Failure, Failures
 from ipycudaguard.session.history import Entry, Source
 from ipycudaguard.session.holding import Held, Holding
@@ -103,6 +105,14 @@ class Session:
     @contextlib.contextmanager
     def running(self, plan: Plan) -> Iterator[WorkerRun]:
         """Run a plan in a transaction. It rolls back unless the block commits it or holds it."""
+        with contextlib.suppress(NeedsLoan), self._attempt(plan) as run:
+            yield run
+            return
+        with self._attempt(dataclasses.replace(plan, needs_loan=True)) as run:
+            yield run
+
+    @contextlib.contextmanager
+    def _attempt(self, plan: Plan) -> Iterator[WorkerRun]:
         for text in self.shell.history_manager.input_hist_parsed[self._read :]:
             self._assigned |= patches.targets(text)
             self._read += 1

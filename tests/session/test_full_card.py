@@ -197,3 +197,13 @@ def test_a_lent_cell_that_runs_out_is_not_told_to_lend(full):
     outcome = full.run(f"%%cudaguard --lend\nbig = {big}; step()")
     assert outcome.report["kind"] == "memory"
     assert "cannot be lent" in outcome.said and "`%%cudaguard --lend`" not in outcome.said
+
+
+@pytest.mark.parametrize(("flags", "runs"), [("", True), ("--no-lend", False)])
+def test_a_context_that_is_larger_than_expected_still_leads_to_a_loan(flags, runs):
+    """The copy fits beside a context of 256 MB, which the kernel expects, but not of 300."""
+    with driver.kernel("cuda", simulated_only=True, SIMCUDA_MEMORY_MB="980") as book:
+        book.ok("import torch; table = torch.zeros(200 << 20, dtype=torch.int8, device=device)")
+        outcome = book.run(f"%%cudaguard {flags}\nprint('ran'); table[0] += 1")
+        assert (outcome.stdout, book.value("table[0].item()")) == ("ran\n" * runs, runs)
+        assert ("was lent" in outcome.stderr) if runs else ("ran out of memory" in outcome.error)
