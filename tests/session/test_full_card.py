@@ -164,6 +164,7 @@ def test_a_cell_that_does_not_fit_is_lent_to_unasked(full):
             "",
             "one of your threads",
         ),
+        ("graph = torch.cuda.CUDAGraph()", "", "CUDA graph"),
     ],
 )
 def test_a_loan_that_is_unwanted_or_unsafe_is_refused(full, before, flags, why):
