@@ -133,14 +133,14 @@ def test_the_report_outlives_its_kernel(lab):
 
 def test_old_reports_turn_static_and_free_their_widgets(lab):
     many = """
-        from ipywidgets.widgets.widget import _instances
+        from ipywidgets import Widget
         from IPython.display import clear_output
         from ipycudaguard.notebook.widget import LIVE_LIMIT
-        counts = [len(_instances)]
+        counts = [len(Widget.widgets)]
         for _ in range(LIVE_LIMIT):
             clear_output()
             show_report(samples.index(), actions)
-            counts.append(len(_instances))
+            counts.append(len(Widget.widgets))
     """
     report = show(lab, INDEX, many)
     lab.run(2)

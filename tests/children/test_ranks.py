@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+import torch
+
 from children.programs import GUARD, RANKS, RANKS_LINE, python, torchrun, write
 
 
@@ -106,6 +109,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 10), reason="its DTensor lacks `binary_cross_entropy`")
 def test_checks_read_only_a_ranks_own_shard(tmp_path):
     write(tmp_path, "train.py", SHARDS)
     done = python(tmp_path, *GUARD, *torchrun(), "train.py")

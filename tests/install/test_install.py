@@ -39,7 +39,8 @@ def test_from_the_source_to_the_button_and_back_out(
     (wheel,) = tmp_path.glob("*.whl")
     call(*pip, "install", "--no-index", wheel, PATH=without_node)
 
-    shown = call(python, "-m", "IPython", "-c", WHERE, cwd=tmp_path, IPYTHONDIR=str(tmp_path))
+    ipython = [python, "-m", "IPython", "--no-term-title"]
+    shown = call(*ipython, "-c", WHERE, cwd=tmp_path, IPYTHONDIR=str(tmp_path))
     assert shown.startswith(str(environment)) and "cudaguard'" in shown
 
     with serve({"python3": kernelspec([python])}, python) as server, chromium() as context:
