@@ -226,6 +226,7 @@ class Session:
             error = GuardError.__name__ if transaction.outcome.report else None
             self._record(work.failure, work.source, error)
             self._let_go(work, "The work has been kept.", quietly=True)
+            self.notify()
         return " ".join([work.describe_kept(), *self.holding.reminders()])
 
     def discard(self, why: str) -> None:
@@ -250,7 +251,6 @@ class Session:
         notes = self.holding.drop(work, why)
         self.say([] if quietly else notes)
         self.why_no_work = notes[0] if notes and not quietly else why
-        self.notify()
 
     def _hold(self, run: WorkerRun, failure: Failure, source: Source) -> list[str]:
         """Returns what to say of this cell's work, and of any that was held before."""

@@ -120,7 +120,7 @@ def test_a_trace_numbers_cells_and_lines_as_the_screen_does(book):
 def test_the_saved_report_follows_the_failures_state(book, fix, command, state, said):
     (shown,) = book.run("%%cudaguard\ndone = True\ntable[ids]").contents("display_data")
     book.ok(fix)
-    update = book.ok(f"%cudaguard {command}").contents("update_display_data")[-1]
+    (update,) = book.ok(f"%cudaguard {command}").contents("update_display_data")
     assert update["transient"] == shown["transient"]
     assert update["data"][MIME_TYPE]["state"] == state
     markdown = update["metadata"]["ipycudaguard"]["markdown"]
