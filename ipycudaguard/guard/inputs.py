@@ -17,7 +17,6 @@ from ipycudaguard.state.graph.encode import Encoder, canonical
 from ipycudaguard.state.graph.kinds import NAMED, Description, Record
 from ipycudaguard.state.graph.library_changes import movable
 from ipycudaguard.state.graph.memory import Blob, BlobFile, Block
-from ipycudaguard.state.graph.payload import Payload
 from ipycudaguard.state.graph.table import ObjectTable
 from ipycudaguard.state.graph.transfer import add_bytes
 from ipycudaguard.state.modules import assignments
@@ -77,6 +76,8 @@ class Inputs:
             edits, stuck = movable([*assigned, *patches, *state], self.encoder)
             self._edit(edits[len(assigned) :])
             notes += [note("library-state-stays", name=name) for name in stuck]
+            notes += comparison.too_large(self.libraries)
+            notes += assignments.native_settings(targets, self.namespace, resolver, self.libraries)
 
             for name, value in (settings.capture(settings.LATE) | random).items():
                 self.bindings.settings[name] = self._add(name, settings.freeze(value))
@@ -129,7 +130,7 @@ class Inputs:
 
     def _begin(self) -> None:
         self.encoder, self.bindings = Encoder(self.table), Bindings()
-        self.payload = Payload(records=self.encoder.records, batches=self.encoder.batches)
+        self.payload = self.encoder.payload
 
     def _reach(self, found: Mentions, but: frozenset[str] | set[str] = frozenset()) -> None:
         in_strings = {word for word in found.words if found.reads_text or self._is_cheap(word)}

@@ -37,17 +37,9 @@ from ipycudaguard.session.holding import Held, Holding
 from ipycudaguard.state.modules import assignments
 from ipycudaguard.state.modules.resolver import Resolver, specials
 
-_SAID_ONCE = (
-    *("set-order", "library-state-stays", "loader-restarts", "shared-with-others"),
-    *(
-        "string-hash",
-        "own-number",
-        "no-shared-memory",
-        "own-registry",
-        "compiles-again",
-        *("set-order/made", "nan/noticed"),
-    ),
-)
+_SAID_ONCE = """compiles-again library-state-stays library-too-large loader-restarts nan/noticed
+    native-setting no-shared-memory own-number own-registry set-order set-order/made set-order/new
+    shared-with-others string-hash view-base""".split()
 
 
 class Screen(Protocol):

@@ -66,9 +66,14 @@ class Packer:
         if error:
             frames = tracebacks.frames(error, self.table.namespace)
             outcome.error = self._add(ERROR_LABEL, Inline((error, frames)))
+        sent = self.table.next
         self._finish(updated)
-        assigned = {name: self.table.namespace[name] for name in outcome.bindings.variables}
-        outcome.losses += differences.of_new_sets(assigned, source)
+        table, targets = self.table, assignments.targets(source)
+        outcome.losses += differences.of_new_sets(table, sent, source)
+        libraries = table.resolver.watcher.libraries()
+        outcome.losses += assignments.native_settings(
+            targets, table.namespace, table.resolver, libraries
+        )
         outcome.losses += side_effects.notes()
 
     def pack_snapshot(self, source: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ipycudaguard.state import differences, per_process
+from ipycudaguard.state import order, per_process
 
 CASES = tomllib.loads(Path(__file__).with_name("differences.toml").read_text())
 FAULT = "torch.ones(1)[torch.tensor([1])]"
@@ -120,4 +120,4 @@ def test_a_name_is_read_word_by_word(name, value, stays):
     ],
 )
 def test_which_uses_show_a_sets_order(source, shows):
-    assert ("tags" in differences._in_order(source)) is shows
+    assert ("tags" in order.uses(source).names) is shows

@@ -4,6 +4,7 @@ Nothing else may be in a batch. Building one then needs no object's hook, and no
 container that is still empty.
 """
 
+import functools
 import marshal
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -83,7 +84,7 @@ class Batcher:
                 self.table.plain.add(read.members, holder, sent)
             for _, (cls, lengths, keys, items), classes, held in reversed(found):
                 sent_keys = self._encode(keys, encode)
-                sent_items = self._encode(items, encode) if held else _packed(items, classes)
+                sent_items = self._encode(items, encode) if held else self._packed(items, classes)
                 self.records.append((cls.__name__, holder, lengths, sent_keys, sent_items))
 
     def forget(self) -> None:
@@ -95,6 +96,24 @@ class Batcher:
             return values
         made = column(self.table, values, encode)
         return made or {"mask": b"\1" * len(values), "numbers": b"", "others": encode(values)}
+
+    @functools.cached_property
+    def _constants(self) -> Any:
+        return addresses(list(self.table.constants().values()))
+
+    def _packed(self, atoms: list[Any], classes: set[type]) -> list[Any] | bytes:
+        """Marshalled alone, atoms take far less memory, but share nothing with any others.
+
+        That would multiply a long text, make rows with the same NaN unequal, and copy a constant.
+        """
+        import numpy as np
+
+        has_text = not classes.isdisjoint((str, bytes))
+        if has_text and sum(map(length_hint, atoms)) > _SHORT * len(atoms):
+            return atoms
+        if not classes.isdisjoint((float, complex)) and not all(map(eq, atoms, atoms)):
+            return atoms
+        return atoms if np.isin(self._constants, addresses(atoms)).any() else marshal.dumps(atoms)
 
     def _explore(self, starts: list[Any]) -> list[_Read] | None:
         """The batches that these reach, level by level, or None if some must stay out."""
@@ -165,19 +184,6 @@ class Batcher:
             if (address := unfit.pop()) in by_id:
                 self._apart[address] = by_id.pop(address)
             unfit += holders.pop(address, ())
-
-
-def _packed(atoms: list[Any], classes: set[type]) -> list[Any] | bytes:
-    """Marshalled alone, atoms take far less memory, but share nothing with those of other batches.
-
-    That would multiply a long text, and would make rows that hold the same NaN unequal.
-    """
-    has_text = not classes.isdisjoint((str, bytes))
-    if has_text and sum(map(length_hint, atoms)) > _SHORT * len(atoms):
-        return atoms
-    if not classes.isdisjoint((float, complex)) and not all(map(eq, atoms, atoms)):
-        return atoms
-    return marshal.dumps(atoms)
 
 
 def _by_class(containers: list[Any]) -> Iterator[tuple[type, list[Any]]]:

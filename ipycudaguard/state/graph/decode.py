@@ -53,6 +53,8 @@ class Decoder:
 
     def _stage(self) -> None:
         payload = self.payload
+        payload.restore_constants()
+        self.table.received_constants |= payload.constants
         self.table.require(payload.updates)
         self._build_batches()
         roots = zip(payload.labels, payload.values, strict=True)

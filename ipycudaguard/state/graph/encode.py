@@ -1,5 +1,6 @@
 """Walks an object graph, without recursion, into flat records."""
 
+import functools
 import marshal
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from ipycudaguard.introspection import ATOMS
 from ipycudaguard.state.containers import Inline
 from ipycudaguard.state.graph import batching, memory
 from ipycudaguard.state.graph.kinds import Description, Kind, Later, Record, Unmovable
+from ipycudaguard.state.graph.payload import Payload
 from ipycudaguard.state.graph.reducers import describe
 from ipycudaguard.state.graph.table import ObjectTable
 
@@ -31,6 +33,11 @@ class Encoder:
         self._known = self.table.indexes.get
         self._batcher = batching.Batcher(table) if table.sends_batches else None
         self.batches = self._batcher.records if self._batcher else []
+
+    @functools.cached_property
+    def payload(self) -> Payload:
+        """It shares the records and the batches, and so grows with them."""
+        return Payload(records=self.records, batches=self.batches, constants=self.table.constants())
 
     def root(self, label: str, value: object) -> Any:
         parent, self._parent = self._parent, label

@@ -2,21 +2,18 @@
 
 import contextlib
 import gc
-import importlib
 import marshal
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import compress, repeat
-from operator import is_
+from itertools import compress
 from typing import Any
 
 from ipycudaguard.state.graph.batches import BatchRecord
 from ipycudaguard.state.graph.kinds import Record
 from ipycudaguard.state.graph.memory import Blob
+from ipycudaguard.state.modules.watcher import peek
 
-# A NaN equals nothing, so code finds theirs by identity, as in `x is np.nan` or as a key.
-_HAVE_A_NAN = ("math", "numpy")
 _GROUPS = frozenset({list, tuple, dict})
 
 
@@ -30,6 +27,8 @@ class Payload:
     updates: list[int] = field(default_factory=list)
     blobs: dict[int, Blob] = field(default_factory=dict)
     batches: list[BatchRecord] = field(default_factory=list)
+    # The table's `constants`. Once the payload has arrived, the copies of those that it uses.
+    constants: dict[str, Any] = field(default_factory=dict)
 
     def add(self, label: str, encoded: Any) -> int:
         """Returns the value's position."""
@@ -37,12 +36,29 @@ class Payload:
         self.values.append(encoded)
         return len(self.values) - 1
 
+    def restore_constants(self) -> None:
+        """Put this process's own constants in the place of their copies, so that `is` holds."""
+        copies, originals = list(self.constants.items()), {}
+        for path, copy in copies:
+            own = peek(tuple(path.split(":")))
+            if own is not copy and type(own) is type(copy) and repr(own) == repr(copy):
+                originals[id(copy)] = self.constants[path] = own
+        pending: list[Any] = (
+            [self.values, *self.records.values(), self.batches] if originals else []
+        )
+        while pending:
+            group = pending.pop()
+            if type(group) is list and not originals.keys().isdisjoint(map(id, group)):
+                group[:] = [originals.get(id(value), value) for value in group]
+            inside = group.values() if type(group) is dict else group
+            pending += compress(inside, map(_GROUPS.__contains__, map(type, inside)))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """pickle would memoize every record, in a table that outgrows the processor's caches."""
         rest = (self.labels, self.updates, self.blobs)
-        nans = {name: sys.modules[name].nan for name in _HAVE_A_NAN if name in sys.modules}
+        constants = "\n".join(self.constants), list(self.constants.values())
         try:
-            data = marshal.dumps((nans, self.values, self.records, self.batches))
+            data = marshal.dumps((*constants, self.values, self.records, self.batches))
             return _unmarshal, (data, *rest)
         except ValueError:  # a string of 2 GiB
             return Payload, (self.values, self.labels, self.records, *rest[1:], self.batches)
@@ -51,23 +67,11 @@ class Payload:
 def _unmarshal(
     data: bytes, labels: list[str], updates: list[int], blobs: dict[int, Blob]
 ) -> Payload:
-    nans, values, records, batches = marshal.loads(data)
-    for module in nans:
-        # marshal writes each object once, so every use of this NaN is a reference to one copy.
-        if sys.getrefcount(nans[module]) > 2:
-            original = importlib.import_module(module).nan
-            _replace([values, *records.values(), batches], nans[module], original)
-    return Payload(values, labels, records, updates, blobs, batches)
-
-
-def _replace(encoded: list[Any], copy: float, original: float) -> None:
-    pending: list[Any] = [encoded]
-    while pending:
-        group = pending.pop()
-        if type(group) is list and any(map(is_, group, repeat(copy))):
-            group[:] = [original if value is copy else value for value in group]
-        inside = group.values() if type(group) is dict else group
-        pending += compress(inside, map(_GROUPS.__contains__, map(type, inside)))
+    paths, copies, values, records, batches = marshal.loads(data)
+    # marshal writes each object once, so a copy that is in use has more than our two references.
+    is_used = [count > 2 for count in map(sys.getrefcount, copies)]
+    constants = dict(compress(zip(paths.split("\n"), copies, strict=False), is_used))
+    return Payload(values, labels, records, updates, blobs, batches, constants)
 
 
 def references(encoded: list[Any] | None) -> Iterator[int]:

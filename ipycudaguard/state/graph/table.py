@@ -16,6 +16,7 @@ from ipycudaguard.state.graph.kinds import ANCHORED, SPECIAL, Description, Kind,
 from ipycudaguard.state.graph.lost import LOST, Lost
 from ipycudaguard.state.graph.memory import Block
 from ipycudaguard.state.modules.resolver import Resolver
+from ipycudaguard.state.modules.watcher import is_constant
 
 _BATCHED = (dict, list, tuple)
 
@@ -42,6 +43,8 @@ class ObjectTable:
         self.namespace: dict[str, Any] = resolver.specials["namespace"]
         # Each variable as the other process has it.
         self.variables: dict[str, Any] = {}
+        # The other process's constants that have come, so that it can know them on their return.
+        self.received_constants: dict[str, Any] = {}
         self.objects: dict[int, Any] = {}
         self.indexes: dict[int, int] = {}  # by id
         # The object or the variable through which each object was first reached.
@@ -88,6 +91,15 @@ class ObjectTable:
         # Batches are numbered as they are unpacked, so none may be passed over.
         twin.sends_batches = False
         return twin
+
+    def constants(self) -> dict[str, Any]:
+        """By path, the numbers and strings that a global holds, such as `np.nan` or a sentinel."""
+        variables = {
+            f"__main__:{name}": value
+            for name, value in list(self.namespace.items())
+            if is_constant(value) and not name.startswith("_i")  # IPython keeps the inputs there.
+        }
+        return self.resolver.watcher.constants | variables | self.received_constants
 
     def divert(self, value: object, can_move: Callable[[object], bool]) -> Description | None:
         """A description that overrides the reducers, for an object that is about to be sent."""

@@ -25,7 +25,8 @@ def pack(
 def outline(table: ObjectTable, roots: Roots, updated: Sequence[int]) -> tuple[Payload, list[int]]:
     """A payload that still lacks its bytes, and the objects that own those."""
     encoder = Encoder(table)
-    payload = Payload(records=encoder.records, batches=encoder.batches, updates=list(updated))
+    payload = encoder.payload
+    payload.updates = list(updated)
     for label, value in roots:
         payload.add(label, encoder.root(label, value))
     for index in updated:

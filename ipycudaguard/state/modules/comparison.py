@@ -78,6 +78,13 @@ class ModuleComparison:
         edits = (e for e, _ in found if not (e.value is MISSING and e.is_attribute))
         return [edit for edit in edits if policy.is_library_state(edit, edit.value)]
 
+    def too_large(self, names: list[str]) -> list[str]:
+        """A note for each of these libraries' modules that could be compared only in part."""
+        deep = filter(None, map(self.watcher.deep_snapshots.get, names))
+        return [
+            note("library-too-large", name=f"{s.name}.{s.left_out}") for s in deep if s.left_out
+        ]
+
     def upgrades(self) -> list[str]:
         """A note, once, for each library that has changed on disk since the kernel's import."""
         said: list[str] = []

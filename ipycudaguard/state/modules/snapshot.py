@@ -12,6 +12,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import xxhash
@@ -44,9 +45,7 @@ from ipycudaguard.state.provenance import CORE, PROCESS_PACKAGES, is_user_module
 from ipycudaguard.state.reach import mentions
 
 # The search goes by levels, so a module that has more loses its deepest holders.
-_MOST_HOLDERS = 3000
-# A larger container is a table of data. Its entries are compared, but not what lies in them.
-_MOST_OPENED, _MOST_ITEMS_OPENED = 300, 50
+_MOST_HOLDERS = 20_000
 _IMMUTABLE_TYPE = 1 << 8
 _ASSIGNS_NONLOCAL = dis.opmap["STORE_DEREF"]
 _WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
@@ -132,6 +131,9 @@ class ModuleSnapshot:
 class DeepSnapshot(ModuleSnapshot):
     """The containers and objects that those globals and attributes lead to, at any depth."""
 
+    # A global that the search has not reached the bottom of.
+    left_out: str | None = None
+
     def __init__(self, name: str, module: types.ModuleType, searched: Searched) -> None:
         """`searched` has the holders that were read a moment ago, since modules share many."""
         super().__init__(name, module)
@@ -157,10 +159,11 @@ class DeepSnapshot(ModuleSnapshot):
                 continue
             if key not in searched:
                 holder = holder_for(place, target)
-                searched[key] = holder, list(_inside(holder))
+                searched[key] = holder, list(islice(_inside(holder), _MOST_HOLDERS))
             self.holders[place], inside = self._searched[key] = searched[key]
             start = place[:-1] if aspect else place
             queue += [((*start, *steps), value) for steps, value in inside]
+        self.left_out = next((place[1] for place, _ in queue), None)
 
 
 def _is_at(place: Place, holder: StateHolder) -> bool:
@@ -198,9 +201,9 @@ def _inside(holder: StateHolder) -> Found:
             if type(value) not in ATOMS:
                 yield from _of_value((name,), value)
     elif type(holder) is holders.Items:
-        if len(items := holder.entries[None]) <= _MOST_ITEMS_OPENED and not is_a(holder.live, set):
-            yield from _of_items((), items)
-    elif type(holder) is StateHolder and len(holder.entries) <= _MOST_OPENED:
+        if not is_a(holder.live, set):
+            yield from _of_items((), holder.entries[None])
+    elif type(holder) is StateHolder:
         for key, value in holder.counted():
             if type(value) not in ATOMS and (step := key_step(key)):
                 yield from _of_value((step,), value)
@@ -224,7 +227,7 @@ def _of_value(place: Place, value: Any) -> Found:
         return
     if is_a(value, (dict, list, set, deque, contextvars.ContextVar)):
         yield place, value
-    elif is_a(value, tuple) and len(value) <= _MOST_ITEMS_OPENED:
+    elif is_a(value, tuple):
         yield from _of_items(place, tuple.__iter__(value))
     # Of the standard library's objects, such as loggers and queues, only these merely hold values.
     if is_a(value, (threading.local, types.SimpleNamespace)):

@@ -21,6 +21,7 @@ from ipycudaguard.state.provenance import (
 )
 
 _VALUE = operator.attrgetter("value")
+_LONGEST_CONSTANT = 200
 
 
 def _loaded_modules() -> dict[str, types.ModuleType]:
@@ -34,6 +35,13 @@ def _loaded_modules() -> dict[str, types.ModuleType]:
     }
 
 
+def is_constant(value: Any) -> bool:
+    """Whether a copy of this atom would be another object. A long text is data, and no sentinel."""
+    if type(value) is str or type(value) is bytes:
+        return 1 < len(value) <= _LONGEST_CONSTANT
+    return type(value) is float or (type(value) is int and 8 < value.bit_length() <= 64)
+
+
 class ModuleWatcher:
     """A snapshot of every module, and an index from objects to the names that hold them."""
 
@@ -45,6 +53,8 @@ class ModuleWatcher:
         self._libraries: dict[str, dict[str, None]] = {}
         self._uses: dict[str, set[str]] = {}
         self.index: dict[int, Path] = {}
+        # The numbers and strings among those objects, by their paths with colons between the names.
+        self.constants: dict[str, Any] = {}
         # The reducer for each of the libraries' classes, by id, since choosing one is slow.
         self.reducers: dict[int, Any] = {}
         # The name of each snapshot's module, in the order in which they were taken.
@@ -112,6 +122,12 @@ class ModuleWatcher:
                     known = self.index.get(id(value))
                     if known is None or known[0] == name or peek(known) is not value:
                         self.index[id(value)] = path
+                        # marshal gives an interned string its identity back by itself.
+                        is_interned = (
+                            type(value) is str and is_constant(value) and sys.intern(value) is value
+                        )
+                        if is_constant(value) and not (is_interned or known or "__" in path[-1]):
+                            self.constants[":".join(path)] = value
 
     def _watch_counters(self, snapshot: ModuleSnapshot) -> None:
         for members in (holder.live for holder in snapshot.holders.values()):

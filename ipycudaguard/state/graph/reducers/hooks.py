@@ -20,6 +20,7 @@ from ipycudaguard.state.graph.reducers import system
 from ipycudaguard.state.graph.reducers.objects import (
     HOOKED,
     INSTANCE,
+    PROPERTIES,
     by_hooks,
     native_base,
     plain,
@@ -44,7 +45,7 @@ def reducer_for(cls: type) -> Reducer:
     if raw is by_hooks and hasattr(cls, "__next__"):
         return _iterator
     if raw is by_hooks:
-        return _trusting if layout(cls).dictionary or _native_flags(cls) else raw
+        return _trusting if layout(cls).dictionary or _native_properties(cls) else raw
     if native_base(cls) is not object:
         return raw
     if not _LOSSY_HOOKS.isdisjoint(map(qualified, cls.__mro__)):
@@ -112,9 +113,10 @@ def _with_visible(value: object, described: Description, encoder: EncoderView) -
         and (type(part) in ATOMS or not name.startswith("_") or is_users(value))
         and not per_process.stays(name, part)
     }
-    for name in _native_flags(type(value)):
+    for name in _native_properties(type(value)):
         with contextlib.suppress(Exception):  # A native getter may refuse in any way.
-            dropped |= {name: flag} if type(flag := getattr(value, name)) is bool else {}
+            if type(shown := getattr(value, name)) in ATOMS and not per_process.stays(name, shown):
+                dropped[name] = shown
     if not dropped:
         return described
     carried = {name: part for name, part in dropped.items() if moves_whole(part, encoder, 2)}
@@ -123,16 +125,16 @@ def _with_visible(value: object, described: Description, encoder: EncoderView) -
     return Description(HOOKED, described.args, (*described.content, rest))
 
 
-def _native_flags(cls: type) -> list[str]:
-    """The public attributes of an extension's class, of which its hook may leave switches out.
+def _native_properties(cls: type) -> list[str]:
+    """What an extension's class shows of its state. The copy is compared with it, and mended.
 
     The getters of array and table libraries compute things, and their hooks are exact.
     """
     base = native_base(cls)
     if package(defining_module(base)) in _EXACT_HOOKS:
         return []
-    getters = (n for n, member in vars(base).items() if type(member) is types.GetSetDescriptorType)
-    return [name for name in getters if not name.startswith("_")]
+    members = ((name, m) for parent in base.__mro__ for name, m in vars(parent).items())
+    return [name for name, m in members if type(m) in PROPERTIES and not name.startswith("_")]
 
 
 def _is_plain(part: object, encoder: EncoderView) -> bool:

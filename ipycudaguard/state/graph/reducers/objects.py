@@ -17,6 +17,8 @@ from ipycudaguard.state.graph.kinds import NAMED, Description, Kind, Unmovable
 from ipycudaguard.state.graph.reducers.containers import with_addresses
 from ipycudaguard.state.graph.reducers.registry import EncoderView, Reducer, reduces
 
+# How a class that is written in C, Cython or Rust, or bound with pybind11, shows an attribute.
+PROPERTIES = (types.GetSetDescriptorType, types.MemberDescriptorType, property)
 _POINTER = struct.calcsize("P")
 _BINDINGS = ("pybind11_", "nb_type")
 _HEAP_TYPE, _MANAGED_DICT = 1 << 9, 1 << 4
@@ -101,12 +103,12 @@ def _fill_hooked(
     for name, part in restored.items():
         if slot := layout(type(value)).slots.get(name):
             slot.__set__(value, part)
-        elif type(class_member(value, name)) is types.GetSetDescriptorType:
-            if getattr(value, name) is not part:
-                try:
+        elif type(class_member(value, name)) in PROPERTIES and name not in dict_of(value):
+            try:
+                if repr(getattr(value, name)) != repr(part):
                     setattr(value, name, part)
-                except AttributeError:
-                    failed.append(name)
+            except Exception:  # A native setter may refuse in any way.
+                failed.append(name)
         else:
             dict_of(value)[name] = part
     return [*failed, *(name for name in missing if name not in restored)]

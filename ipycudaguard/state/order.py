@@ -1,0 +1,102 @@
+"""Reads source code for the places where the order of a set, or a string's hash, can show."""
+
+import ast
+import functools
+from typing import NamedTuple
+
+# What these give does not depend on the order of a set that they are given, or are a method of.
+_ORDER_FREE_CALLS = frozenset("all any bool frozenset isinstance len max min set sorted".split())
+_ORDER_FREE_METHODS = frozenset(
+    """add clear copy difference difference_update discard intersection intersection_update
+    isdisjoint issubset issuperset keys remove symmetric_difference union update""".split()
+)
+# These give what lies in a container, and so lead on to its sets.
+_OPENING_METHODS = frozenset({"get", "setdefault"})
+
+
+class Uses(NamedTuple):
+    # The variables, attributes and keys that are used in any way in which order can show.
+    names: frozenset[str | None]
+    # Those whose items are given places, as by `list` or `enumerate`.
+    listed: frozenset[str | None]
+    # The text of each expression that makes a set and gives its items places at once.
+    new_sets: tuple[str, ...]
+    # Whether `enumerate` numbers the items of such a set, or of a variable that was given one.
+    numbers_a_set: bool
+    # Whether the code cuts a hash down to a range, as one does to choose a bucket or a seed.
+    has_buckets: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def uses(source: str) -> Uses:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        nodes = []
+    harmless = {id(part) for node in nodes for part in _order_free_parts(node)}
+    # What an attribute or an item is taken from is not gone through, unless it is a new list.
+    owners = (node.value for node in nodes if isinstance(node, (ast.Attribute, ast.Subscript)))
+    harmless -= {id(owner) for owner in owners if _listed_parts(owner)}
+    nodes = [node for node in nodes if id(node) not in harmless]
+    loads = (node for node in nodes if not isinstance(getattr(node, "ctx", None), ast.Store))
+    listed = [part for node in nodes for part in _listed_parts(node) if id(part) not in harmless]
+    new_sets = [part for part in listed if isinstance(part, ast.SetComp) or _calls(part, "set")]
+    # These are such a set, the list that is made of it, and whatever that is assigned to.
+    lists = [node for node in nodes if any(part in new_sets for part in _listed_parts(node))]
+    assigned = (n.targets[0] for n in nodes if isinstance(n, ast.Assign) and n.value in lists)
+    in_order = set(map(ast.unparse, [*new_sets, *lists, *assigned]))
+    numbered = (part for n in nodes if _calls(n, "enumerate") for part in _listed_parts(n))
+    cut = (n.left for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mod))
+    return Uses(
+        frozenset(map(_last_name, loads)),
+        frozenset(map(_last_name, listed)),
+        tuple(map(ast.unparse, new_sets)),
+        not in_order.isdisjoint(map(ast.unparse, numbered)),
+        any(_calls(part, "hash") for left in cut for part in ast.walk(left)),
+    )
+
+
+def _calls(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) == name
+
+
+def _listed_parts(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.Call(func=ast.Name("enumerate" | "list" | "tuple" | "zip")):
+            return node.args
+        case ast.ListComp():
+            return [loop.iter for loop in node.generators]
+    return []
+
+
+def _order_free_parts(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.Compare():
+            return [node.left, *node.comparators]
+        case ast.Call(func=ast.Name(name)) if name in _ORDER_FREE_CALLS:
+            made = (arg for arg in node.args if isinstance(arg, (ast.GeneratorExp, ast.ListComp)))
+            return [*node.args, *(loop.iter for arg in made for loop in arg.generators)]
+        case ast.Call(func=ast.Attribute(value, name)) if name in _ORDER_FREE_METHODS:
+            return [value, *node.args]
+        case ast.SetComp():
+            return [loop.iter for loop in node.generators]
+        case ast.AugAssign(value=value) | ast.Subscript(value=value) | ast.If(test=value):
+            return [value]
+        case ast.Attribute(value, name) if name not in ("items", "values", "pop"):
+            return [value]
+    return []
+
+
+def _last_name(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(name) | ast.Attribute(attr=name):
+            return name
+        case ast.Subscript(slice=ast.Constant(str(key))):
+            return key
+        case ast.Call(ast.Attribute(attr=name), [ast.Constant(str(key)), *_]):
+            return key if name in _OPENING_METHODS else None
+        case ast.Call(ast.Attribute(value, name)) if name in _OPENING_METHODS:
+            return _last_name(value)
+        case ast.Subscript(value=value):
+            return _last_name(value)
+    return None
