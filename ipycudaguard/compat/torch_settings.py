@@ -1,9 +1,8 @@
-"""torch's modes, flags and random streams. None of this may create a CUDA context."""
+"""torch's modes and flags. None of this may create a CUDA context."""
 
 import contextlib
 import dataclasses
 import functools
-import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,58 +11,6 @@ from typing import Any
 Row = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]
 
 CURRENT_DEVICE = "the current CUDA device"
-
-
-def _state_bytes(generator: Any) -> bytes:
-    return bytes(generator.get_state().numpy())
-
-
-def _state_tensor(torch: Any, state: bytes) -> Any:
-    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
-
-
-CPU_RANDOM: Row = (
-    lambda torch: _state_bytes(torch.default_generator),
-    lambda torch, state: torch.set_rng_state(_state_tensor(torch, state)),
-)
-
-
-def _is_seeding(call: Any) -> bool:
-    return bool(call and call[0].__module__ == "torch.cuda.random")
-
-
-def _seeding(callback: Any) -> tuple[Any, ...]:
-    """A queued callback, as the name and the arguments of the function that queued it."""
-    held = inspect.getclosurevars(callback).nonlocals
-    if "new_state" in held:
-        return "set_rng_state", bytes(held["new_state"].numpy()), held["device"].index or 0
-    return callback.__qualname__.partition(".")[0], *held.values()
-
-
-def _get_cuda_random(torch: Any) -> list[tuple[Any, ...]]:
-    """Each device's state, or else the seeding that waits for CUDA to start."""
-    cuda = torch.cuda
-    if cuda.is_initialized():
-        states = enumerate(map(_state_bytes, cuda.default_generators))
-        return [("set_rng_state", state, device) for device, state in states]
-    waiting = [*cuda._queued_calls, *cuda._lazy_seed_tracker.get_calls()]
-    return [_seeding(call[0]) for call in waiting if _is_seeding(call)]
-
-
-def _set_cuda_random(torch: Any, steps: list[tuple[Any, ...]]) -> None:
-    cuda = torch.cuda
-    if steps == _get_cuda_random(torch):
-        return
-    # A seed left in the tracker would run last, and undo a state that is queued here.
-    cuda._queued_calls[:] = [call for call in cuda._queued_calls if not _is_seeding(call)]
-    cuda._lazy_seed_tracker.__init__()
-    for name, *args in steps:
-        if name == "set_rng_state":
-            args[0] = _state_tensor(torch, args[0])
-        getattr(cuda, name)(*args)
-
-
-CUDA_RANDOM: Row = (_get_cuda_random, _set_cuda_random)
 
 
 def _named(getter: str, setter: str, names: str) -> dict[str, str]:

@@ -80,8 +80,19 @@ def seen(ends: tuple[float, float] | None) -> list[Number] | None:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    ends = extent(tensor) if Tensor.is_floating_point(tensor) else None
-    return ends is None or all(map(math.isfinite, ends))
+    return first_not_finite([tensor]) is None
+
+
+def first_not_finite(tensors: list[Tensor]) -> Tensor | None:
+    """It waits for each GPU only once."""
+    real = [t for t in tensors if Tensor.is_floating_point(t) and has_values(bare.plain(t))]
+    for device in dict.fromkeys(bare.attribute(tensor, "device") for tensor in real):
+        own = (tensor for tensor in real if bare.attribute(tensor, "device") == device)
+        ends = [(tensor, end) for tensor in own for end in extremes(bare.plain(tensor).detach())]
+        for (tensor, _), end in zip(ends, read(end for _, end in ends), strict=True):
+            if not math.isfinite(end):
+                return tensor
+    return None
 
 
 def on_host(tensor: Tensor) -> np.ndarray:

@@ -111,7 +111,7 @@ class Standby:
                 watcher.update([name])
                 watcher.snapshots[name].digest  # noqa: B018
                 yield False
-        names = watcher.libraries()
+        names = [name for name in watcher.libraries() if name not in watcher.deep_snapshots]
         for start in range(0, len(names), _CHUNK):
             for snapshot in watcher.deep(names[start : start + _CHUNK]).values():
                 snapshot.digest  # noqa: B018

@@ -1,6 +1,5 @@
 """A failure's identity and its state. Every replay, verdict and button refers to one of these."""
 
-import pickle
 import re
 from collections import deque
 from collections.abc import Callable
@@ -28,9 +27,8 @@ class Failure:
     number: int
     options: Options
     entry: Entry | None
-    # The random streams that the cell started from, and a digest of its variables. Every failure
-    # keeps its streams, and pickled they take a third of the memory.
-    random: bytes = pickle.dumps({})
+    # The random streams that the cell started from, and a digest of its variables.
+    random: dict[str, object] = field(default_factory=dict)
     digest: int | None = None
     # Each report that has been shown: the cell's own, if it had one, and then its replays'.
     reports: list[Report] = field(default_factory=list)

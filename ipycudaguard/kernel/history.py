@@ -14,7 +14,7 @@ import weakref
 from typing import IO, Any, NamedTuple
 
 from ipycudaguard.cell_files import FINISHED, RanCell
-from ipycudaguard.kernel import random_streams
+from ipycudaguard.compat import random_streams
 from ipycudaguard.kernel.options import Options
 
 _HEADER = re.compile(r"\s*%%cudaguard(?:[ \t\xa0]+(?P<flags>[^\n]*))?\r?(?:\n|$)")

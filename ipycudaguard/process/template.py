@@ -52,7 +52,7 @@ class Template:
         self.socket = socket.socket(fileno=os.dup(control))
         self.control = Channel(control)
         self.tried: set[str] = set()
-        self.worker = 0
+        self.worker = self.examined = 0
         self.spawned: subprocess.Popen[bytes] | None = None
 
     def run(self) -> None:
@@ -91,8 +91,10 @@ class Template:
             self.harmful |= harmful_imports.recall()
             import_safely(unknown, self.harmful, self.status)
             self.tried.update(unknown)
-        self.status.write("examining the imported modules")
-        worker.prepare()
+        if self.examined != len(sys.modules):  # Only an import changes anything in this process.
+            self.status.write("examining the imported modules")
+            worker.prepare()
+            self.examined = len(sys.modules)
         missing = (self.harmful[name] or name for name in request.modules if name in self.harmful)
         causes = ", ".join(sorted({name.partition(".")[0] for name in missing})[:3])
         self.status.write(f"importing {causes}, which cannot be forked" if causes else "waiting")

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import dataclasses
-import pickle
 import re
 import sys
 import tempfile
@@ -89,7 +88,7 @@ class CellReplay:
                 raise GuardRefused(note("replay-when-dead", error=error))
             cell = cells.prepare(session.shell, self.source.without_commands(), failure.number)
             options = failure.options._replace(inline=False, checks=True)
-            plan = Plan([cell], options, self.mode, pickle.loads(failure.random))
+            plan = Plan([cell], options, self.mode, failure.random)
             return self._sanitize(plan) if self.mode == "sanitizer" else self._rerun(plan)
         except (GuardRefused, KeyboardInterrupt, SyntaxError) as error:
             return session.refuse(error)
@@ -101,7 +100,7 @@ class CellReplay:
             if run.monitor.could_not_prompt:
                 raise GuardRefused(note("replay-needs-input", number=failure.number))
             if failure.digest is None:  # Later replays can be faithful to this one.
-                failure.random, failure.digest = pickle.dumps(run.sent.random), run.sent.digest
+                failure.random, failure.digest = run.sent.random, run.sent.digest
             if report:
                 self._judge(report, notes)
             if self.mode == "plain":

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import dataclasses
-import pickle
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -79,7 +78,7 @@ class Session:
             plan = Plan([cells.prepare(self.shell, source, self.history.number)], options)
             with self.running(plan) as run:
                 failure = self.failures.new(source, options)
-                failure.random, failure.digest = pickle.dumps(run.sent.random), run.sent.digest
+                failure.random, failure.digest = run.sent.random, run.sent.digest
                 return self.conclude(run, failure, source)
         except (GuardRefused, KeyboardInterrupt, SyntaxError) as error:
             return self.refuse(error)

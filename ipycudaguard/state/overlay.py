@@ -16,6 +16,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any
 
 from ipycudaguard.compat.native_writes import redirected
@@ -41,9 +42,8 @@ class Overlay:
         self._temporary: list[str] = []
         # The files that are open on copies, each with its real path.
         self.opened = weakref.WeakKeyDictionary[Any, str]()
-        # For each of Python's functions that has been replaced: its stand-in's id, and itself.
-        self._usual: dict[int, Any] = {}
-        self._stand_ins: list[Any] = []
+        # For each of Python's functions that has been replaced: its stand-in, and itself.
+        self._usual: dict[Any, Any] = {}
         self._local = threading.local()
 
     @contextlib.contextmanager
@@ -81,9 +81,8 @@ class Overlay:
         for usual, handler in handlers.items():
             call = functools.wraps(usual)(functools.partial(self._call, handler, usual))
             # A built-in function does not become a method when a class takes it, nor may this.
-            stand_ins[id(usual)] = stand_in = staticmethod(call)
-            self._usual[id(stand_in)] = usual
-            self._stand_ins.append(stand_in)
+            stand_ins[usual] = stand_in = staticmethod(call)
+            self._usual[stand_in] = usual
         _rebind(stand_ins)
 
     def _call(self, handler: Any, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -246,14 +245,17 @@ def is_special(path: str) -> bool:
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
-def _rebind(replacements: dict[int, Any]) -> None:
+def _rebind(replacements: dict[Any, Any]) -> None:
     """In every module, since many have their own name for a function, as IPython has for `open`."""
+    kinds = set(map(type, replacements))
     for name, module in list(sys.modules.items()):
         if is_a(module, types.ModuleType) and name not in _MACHINERY:
             names = module_dict(module)
-            for key, value in list(names.items()):
-                if id(value) in replacements:
-                    names[key] = replacements[id(value)]
+            # Only functions are hashed, and the loops over some 200,000 values run in C.
+            is_function = list(map(kinds.__contains__, map(type, values := list(names.values()))))
+            if not replacements.keys().isdisjoint(compress(values, is_function)):
+                pairs = compress(list(names.items()), is_function)
+                names.update({key: replacements[f] for key, f in pairs if f in replacements})
 
 
 def _copy(real: str, copy: str) -> None:

@@ -9,6 +9,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # Each process fills these for itself.
 _CACHE = re.compile(
     r"cache|warn|logger|telemetry|executor|mutex"
+    r"|import structure"
     r"|\b(memos?|memoi[sz]\w*|lru|(r|w|rw|file)?locks?|(thread|process|mem)?pools?)\b"
 )
 _HANDLE = re.compile(r"ptr|pointer|\b(handles?|addr|address|fd|fileno|pid)\b|hash\b")

@@ -18,8 +18,8 @@ PROCESS_PACKAGES = frozenset(
     _pydev_bundle _pydev_runfiles _pydevd_bundle _pydevd_frame_eval _pydevd_sys_monitoring asyncio
     comm concurrent coverage debugpy getpass importlib ipycudaguard ipykernel ipykernel_launcher
     jedi jupyter_client jupyter_core multiprocessing nest_asyncio parso pdb prompt_toolkit
-    pydev_ipython pydevd pydevd_file_utils pydevd_plugins pydevd_tracing signal site sitecustomize
-    sys threading tornado zmq""".split()
+    pydev_ipython pydevconsole pydevd pydevd_file_utils pydevd_plugins pydevd_tracing signal site
+    sitecustomize sys threading tornado zmq""".split()
 )
 
 # A checkout of this many files is a library that is being worked on, not a notebook's helper.

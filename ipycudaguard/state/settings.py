@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ipycudaguard import extensions
-from ipycudaguard.compat import cpython, probe, torch_settings
+from ipycudaguard.compat import cpython, probe, random_streams, torch_settings
 from ipycudaguard.compat import library_settings as libraries
 from ipycudaguard.introspection import MISSING, defining_module, package, qualified
 from ipycudaguard.state.provenance import PROCESS_PACKAGES, is_users
@@ -283,12 +283,7 @@ EARLY: dict[str, Setting] = {
     "bytecode caching": _attribute("sys", "dont_write_bytecode"),
 }
 
-RANDOM: dict[str, Setting] = {
-    "Python's random stream": _pair("random", "getstate", "setstate"),
-    "NumPy's random stream": _pair("numpy.random", "get_state", "set_state"),
-    "torch's random stream": Setting("torch", *torch_settings.CPU_RANDOM),
-    "CUDA's random streams": Setting("torch", *torch_settings.CUDA_RANDOM),
-}
+RANDOM = {name: Setting(*row) for name, row in random_streams.GLOBAL.items()}
 
 EXTENSIONS, PICKLERS = "the registered extensions", "the functions registered with `copyreg`"
 # These decide how objects are described, so a worker takes them before it describes any.

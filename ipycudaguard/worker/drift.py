@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ipycudaguard.compat import random_streams
 from ipycudaguard.installed import is_installed
 from ipycudaguard.introspection import attributes
-from ipycudaguard.kernel import random_streams
 from ipycudaguard.protocol.to_worker import PastCell
 from ipycudaguard.report import wording
 from ipycudaguard.report.messages import note
@@ -46,7 +46,7 @@ def watching(cell: PastCell, scratch: str, found: list[str]) -> Iterator[None]:
     # Two processes begin with different seeds, so only a stream that was drawn from must agree.
     after = random_streams.read()
     drawn = (
-        name for name in cell.random_after if after.get(name) != before.get(name, after.get(name))
+        name for name in cell.random_after if before.get(name) not in (None, [], after.get(name))
     )
     if any(after[name] != cell.random_after[name] for name in drawn):
         found.append(note("drift/random", number=cell.number))

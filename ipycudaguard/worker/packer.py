@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ipycudaguard.compat import torch_settings
+from ipycudaguard.compat import random_streams, torch_settings
 from ipycudaguard.introspection import MISSING, is_a
 from ipycudaguard.protocol.to_worker import ERROR_LABEL, Outcome
 from ipycudaguard.proxy.tables import is_on_device
@@ -35,7 +35,7 @@ _TEMPORARY = (
     "torch's global hooks",
 )
 _NEED_A_CONTEXT = (
-    "CUDA's random streams",
+    random_streams.CUDA,
     "the share of each GPU's memory",
     torch_settings.CURRENT_DEVICE,
 )

@@ -5,16 +5,15 @@ import gc
 import io
 import multiprocessing
 import os
-import random
 import signal
 import stat
 import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
+from ipycudaguard.compat import random_streams
 from ipycudaguard.diagnose.exceptions import summary
 from ipycudaguard.introspection import attributes, is_a
 from ipycudaguard.report.error import GuardRefused
@@ -87,21 +86,12 @@ def in_this_process(work: Work) -> Generator[Any, None, None]:
     datasets = [value for value in objects if is_a(value, torch.utils.data.Dataset)]
     # The collector does not list PyTorch's generators, only what holds them.
     held = [*gc.get_referents(*objects), *(v for d in datasets for v in attributes(d).values())]
-    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    generators = {id(value): value for value in held if type(value) is torch.Generator}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(cards))
-        for generator in {id(v): v for v in held if type(v) is torch.Generator}.values():
-            stack.callback(generator.set_state, generator.get_state())
+        stack.enter_context(random_streams.kept([*objects, *generators.values()]))
         for dataset in datasets:
             stack.callback(_put_back, attributes(dataset), dict(attributes(dataset)))
         _keep_positions([value for value in objects if is_a(value, _FILE)], stack)
-        for value in objects:
-            if type(value) is random.Random:
-                stack.callback(value.setstate, value.getstate())
-            elif type(value) is np.random.RandomState:
-                stack.callback(value.set_state, value.get_state(legacy=False))
-            elif type(value) is np.random.Generator:
-                stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         del objects, held
         yield from _refusing(work)
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,9 +10,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import default_collate
 
+from ipycudaguard.compat import random_streams
 from ipycudaguard.compat.batches import Loader, fields
 from ipycudaguard.diagnose.dataset import matching
 from ipycudaguard.diagnose.dataset.matching import as_array
@@ -118,7 +117,7 @@ def read(loader: Loader, symptom: Symptom, start: int) -> Iterator[Reading]:
 def _from_its_beginning(stream: Any) -> Iterator[Any]:
     """A stream that goes on from where it stood begins two passes with different rows."""
     passes = []
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = random_streams.read()
     for _ in range(2):
         digest: list[Any] = []
         try:
@@ -127,9 +126,7 @@ def _from_its_beginning(stream: Any) -> Iterator[Any]:
         except (Exception, SystemExit) as error:
             digest.append(summary(error))
         passes.append(digest)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random_streams.restore(states)
     if not passes[0] or passes[0] != passes[1]:
         raise GuardRefused(note("scan-cannot-restart"))
     yield from stream

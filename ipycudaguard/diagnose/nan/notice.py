@@ -42,12 +42,11 @@ class SteppedOptimizers:
         with unchecked():
             for key, optimizer in stepped.items():
                 groups = attributes(optimizer).get("param_groups", ())
-                weights = (weight for group in groups for weight in group["params"])
-                bad = [weight for weight in weights if not values.is_finite(weight)]
-                if not bad:
+                bad = values.first_not_finite([w for group in groups for w in group["params"]])
+                if bad is None:
                     self._told.pop(key, None)
                 elif key not in self._told:
                     self._told[key] = optimizer
-                    name = next(filter(None, map(Names([], Scope(namespace, None)).of, bad)), None)
+                    name = Names([], Scope(namespace, None)).of(bad)
                     return note("nan/noticed", name=f"`{name}`" if name else "A parameter")
         return None

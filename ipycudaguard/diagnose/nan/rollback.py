@@ -3,17 +3,14 @@
 import contextlib
 import io
 import operator
-import random
 import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.nn import Module
 
-from ipycudaguard.diagnose import health
+from ipycudaguard.compat import random_streams
 from ipycudaguard.diagnose.names import Names
 from ipycudaguard.introspection import attributes, is_a
 
@@ -24,16 +21,10 @@ _CONTAINERS = (list, dict, set, deque)
 def unchanged(names: Names, namespace: dict[str, Any]) -> Iterator[None]:
     """It covers what the variables reach. The search itself undoes the writes to tensors."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(health.devices()))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        reached: list[Any] = [namespace, *_reached(names)]
-        for held in {id(one): one for one in reached}.values():
-            if is_a(held, torch.Generator):
-                stack.callback(held.set_state, held.get_state())
-            elif is_a(held, np.random.Generator):
-                stack.callback(setattr, held.bit_generator, "state", held.bit_generator.state)
-            elif kind := next((kind for kind in _CONTAINERS if is_a(held, kind)), None):
+        reached = {id(one): one for one in (namespace, *_reached(names))}.values()
+        stack.enter_context(random_streams.kept(reached))
+        for held in reached:
+            if kind := next((kind for kind in _CONTAINERS if is_a(held, kind)), None):
                 stack.callback(_put_back, kind, held, _contents(kind, held))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))

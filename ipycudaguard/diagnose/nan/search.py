@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ipycudaguard.compat import pytorch
+from ipycudaguard.compat import pytorch, random_streams
 from ipycudaguard.diagnose import frames, values
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.lineage import Input, Node, Site
@@ -58,7 +58,7 @@ def search(step: Step, stack: list[FrameCopy], names: Names) -> Found | None:
     for callers, run in _ways_to_rerun(step, stack):
         try:
             with unchanged(names, step.scope.namespace), torch.enable_grad():
-                step.rewind_random()
+                random_streams.restore(step.random)
                 found = _Search(step).of(run, callers)
         except Exception:  # The user's code need not be able to run twice.
             log.debug("A step could not be run again.", exc_info=True)

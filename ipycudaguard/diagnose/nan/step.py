@@ -3,10 +3,8 @@
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ipycudaguard.diagnose import health
 from ipycudaguard.diagnose.scope import Scope
 
 
@@ -33,14 +31,4 @@ class Step(NamedTuple):
     history: list[tuple[float, float]]
     calls: list[Call]
     caller: FrameType | None
-    random: list[Tensor]
-
-    @staticmethod
-    def random_states() -> list[Tensor]:
-        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, health.devices())]
-
-    def rewind_random(self) -> None:
-        for state in self.random[:1]:
-            torch.set_rng_state(state)
-        for state, device in zip(self.random[1:], health.devices(), strict=False):
-            torch.cuda.set_rng_state(state, device)
+    random: dict[str, Any]

@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ipycudaguard.compat import pytorch
+from ipycudaguard.compat import pytorch, random_streams
 from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose import frames, values
 from ipycudaguard.diagnose.nan.step import Call, Step
@@ -56,7 +56,7 @@ class _Watch:
     def _begin_step(self) -> None:
         self._calls: deque[Call] = deque(maxlen=_MOST_CALLS)
         self._caller: FrameType | None = None
-        self._random: list[Tensor] = []
+        self._random: random_streams.Streams = {}
         self._unscaled: Any = None
 
     def _is_idle(self) -> bool:
@@ -70,7 +70,7 @@ class _Watch:
             return
         self._depth += 1
         if self._depth == 1 and torch.is_grad_enabled():
-            self._random = self._random or Step.random_states()
+            self._random = self._random or random_streams.read()
             # A trainer's `training_step` has returned by the time of backward.
             callers = (frame for frame, _, _ in reversed(frames.of_thread(sys._getframe(1))))
             caller = next(f for f in callers if not _is_torch(f) or f.f_back is None)

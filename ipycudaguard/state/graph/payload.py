@@ -43,15 +43,14 @@ class Payload:
             own = peek(tuple(path.split(":")))
             if own is not copy and type(own) is type(copy) and repr(own) == repr(copy):
                 originals[id(copy)] = self.constants[path] = own
-        pending: list[Any] = (
-            [self.values, *self.records.values(), self.batches] if originals else []
-        )
-        while pending:
-            group = pending.pop()
-            if type(group) is list and not originals.keys().isdisjoint(map(id, group)):
-                group[:] = [originals.get(id(value), value) for value in group]
-            inside = group.values() if type(group) is dict else group
-            pending += compress(inside, map(_GROUPS.__contains__, map(type, inside)))
+        kinds = set(map(type, originals.values()))
+        level: list[Any] = [self.values, *self.records.values(), self.batches] if kinds else []
+        while level:
+            for group in level:
+                if type(group) is list and not kinds.isdisjoint(map(type, group)):
+                    group[:] = map(originals.get, map(id, group), group)
+            inside = gc.get_referents(*level)
+            level = list(compress(inside, map(_GROUPS.__contains__, map(type, inside))))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """pickle would memoize every record, in a table that outgrows the processor's caches."""

@@ -316,8 +316,10 @@ def is_state(name: Any, value: Any) -> bool:
 def still_hold(containers: list[Any], before: list[Any]) -> bool:
     """Whether the containers refer to the same objects as before. All its loops run in C."""
     now = gc.get_referents(*containers)
+    if len(now) != len(before) or not any(map(operator.is_not, now, before)):
+        return len(now) == len(before)
     moved = itertools.compress(zip(now, before, strict=True), map(operator.is_not, now, before))
-    return len(now) == len(before) and all(itertools.starmap(_same, moved))
+    return all(itertools.starmap(_same, moved))
 
 
 def _same(one: Any, other: Any) -> bool:
