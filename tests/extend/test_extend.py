@@ -1,4 +1,4 @@
-"""The examples of docs/extend.md, run as they stand, and mistakes in using `extend`."""
+"""The examples of docs/usage.md, run as they stand, and mistakes in using `extend`."""
 
 import re
 from pathlib import Path
@@ -8,8 +8,8 @@ import pytest
 import driver
 from ipycudaguard import extend, extensions
 
-PAGE = Path(__file__).parents[2] / "docs" / "extend.md"
-OP, RULE, HINT, CLASS, REDUCER = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+PAGE = (Path(__file__).parents[2] / "docs" / "usage.md").read_text().partition("## Your own")[2]
+OP, RULE, HINT, CLASS, REDUCER = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 MAGICS = ["", "%%cudaguard --inline\n", "%%cudaguard\n"]
 BAD_LABEL = (
     "torch.nn.functional.nll_loss(torch.ones(2, 3, device=device), "

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import driver
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text()
+GUIDE = (Path(__file__).parents[2] / "docs" / "install.md").read_text()
 
 
 def test_the_documented_log_covers_kernel_and_worker_and_is_otherwise_silent():
-    (recipe,) = (code for code in re.findall(r"```python\n(.*?)```", GUIDE, re.S) if "log" in code)
+    (recipe,) = (
+        code for code in re.findall(r"```python\n(.*?)```", GUIDE, re.S) if "logging" in code
+    )
     with driver.kernel() as book:
         book.ok("import logging\nlogging.basicConfig(level=logging.DEBUG)\nrows = [1]")
         assert "ipycudaguard" not in book.ok("%%cudaguard\nrows.append(2)").stderr
