@@ -188,6 +188,15 @@ def kernel(device="cpu", simulated_only=False, protected=True, **env):
 _FORGET_DEFAULT_DEVICE = """import sys
 held = getattr(sys.modules.get("torch"), "_GLOBAL_DEVICE_CONTEXT", None)
 if getattr(held, "device_context", True) is None: del held.device_context"""
+# `%reset` collects garbage twice, which takes a second once the libraries are in. So after imports,
+# what has outlived a reset is hidden from the collector.
+_EMPTY = f"""{_FORGET_DEFAULT_DEVICE}
+%reset -f
+import gc
+if len(gc.get_objects()) > 100_000:
+    __import__("ipycudaguard.diagnose.exceptions").diagnose.exceptions.forget_last_error()
+    gc.collect(); gc.freeze()
+del gc"""
 
 
 class Fleet(ExitStack):
@@ -204,9 +213,8 @@ class Fleet(ExitStack):
         if (device, name) not in self.kernels:
             self.kernels[device, name] = self.enter_context(kernel(device))
         found = self.kernels[device, name]
-        found.ok(f"{_FORGET_DEFAULT_DEVICE}\n%reset -f\n%cudaguard off\ndevice = {device!r}")
-        if name != "plain":
-            found.ok("%config CudaGuard.protect = True")
+        protect = "" if name == "plain" else "\n%config CudaGuard.protect = True"
+        found.ok(f"{_EMPTY}\ndevice = {device!r}\n%cudaguard off{protect}")
         return found
 
     def both(self, device, before=(), cells=(), after=""):

@@ -1,5 +1,6 @@
 """A module's holders as they were at one moment, and the search that finds them."""
 
+import builtins
 import contextlib
 import contextvars
 import dis
@@ -217,7 +218,8 @@ def _of_items(place: Place, items: Iterable[Any]) -> Found:
 
 def _of_value(place: Place, value: Any) -> Found:
     if type(value) is dict or type(value) is list:
-        if type(value) is list or "__builtins__" not in value:  # Or it is some module's globals.
+        is_globals = type(value) is dict and ("__builtins__" in value or value is vars(builtins))
+        if not is_globals:
             yield place, value
         return
     if is_a(value, (*CODE, enum.Enum)):
