@@ -5,6 +5,13 @@ import pytest
 import driver
 import gpu
 
+# Each of these takes minutes. If one started last, the other core would stand idle meanwhile.
+SLOWEST = ("test_replay", "test_reliability", "test_on_cuda", "test_transparency", "test_lived_in")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+
 
 @pytest.fixture(scope="module")
 def running():

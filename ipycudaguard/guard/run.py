@@ -25,6 +25,7 @@ from ipycudaguard.process.channel import Disconnected
 from ipycudaguard.protocol.to_worker import DeviceFailed, Outcome
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import note
+from ipycudaguard.state.graph.payload import no_collection
 from ipycudaguard.state.modules.assignments import Target
 
 
@@ -93,7 +94,8 @@ class WorkerRun:
     def _await_ready(self, worker: PooledWorker, cleanup: ExitStack) -> PooledWorker:
         progress = self.monitor.progress
         progress.step("starting the worker")
-        self.pool.watcher.update(self.pool.watcher.stale())
+        with no_collection():
+            self.pool.watcher.update(self.pool.watcher.stale())
         try:
             worker.await_ready(progress)
         except Disconnected:  # It has died while it was idle, or the template has.

@@ -37,8 +37,8 @@ from ipycudaguard.state.modules import assignments
 from ipycudaguard.state.modules.resolver import Resolver, specials
 
 _SAID_ONCE = """compiles-again library-state-stays library-too-large loader-restarts nan/noticed
-    native-setting no-shared-memory own-number own-registry set-order set-order/made set-order/new
-    shared-with-others string-hash view-base""".split()
+    native-setting no-shared-memory own-number own-pid own-registry set-order set-order/made
+    set-order/new shared-with-others string-hash view-base""".split()
 
 
 class Screen(Protocol):

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import types
 import weakref
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from ipycudaguard.introspection import defining_module, is_a
 from ipycudaguard.report.messages import note
 from ipycudaguard.state import callees, order
 from ipycudaguard.state.graph.table import ObjectTable
@@ -26,7 +28,7 @@ _REGISTRIES = {
     "codecs": {"register", "register_error"},
     "signal": {"SIGUSR1"},
 }
-_SETS = (set, frozenset)
+_SETS, _WEAK_MODULES = (set, frozenset), ("weakref", "_weakrefset")
 _LOWEST_ADDRESS = 1 << 22
 _MOST_SETS, _MOST_ITEMS = 2000, 20
 
@@ -41,7 +43,8 @@ def fixed_seed() -> str | None:
 def of_code(table: ObjectTable, cell: types.CodeType, source: str) -> list[str]:
     """Looks at the cell and the functions that it can call. `table` has what it reaches."""
     classes = [cls for cls, _ in table.reducers.values()]
-    starts = [*classes, *table.variables.values()]
+    functions = (value for value in table.objects.values() if type(value) is types.FunctionType)
+    starts = [*classes, *functions, *table.variables.values()]
     own, libraries = callees.of_cell(starts, mentions(cell).attributes)
     said: list[str] = []
     for outer, scope in [(cell, table.namespace), *((f.__code__, f.__globals__) for f in own)]:
@@ -50,9 +53,13 @@ def of_code(table: ObjectTable, cell: types.CodeType, source: str) -> list[str]:
             who = "The cell" if who[0] == "<" else f"`{who}`"
             if "hash" in names & mentions(code).read and not ("hash" in scope or fixed_seed()):
                 said.append(note("string-hash", who=who))
-            modules = (m for m, calls in _REGISTRIES.items() if m in names and calls & names)
-            said += [note("own-registry", module=module) for module in modules if outer is cell]
-            said += [note("view-base", who=who)] if "_is_view" in names or "_base" in names else []
+            if names & {"_base", "_is_view"} and _has_views(table):
+                said.append(note("view-base", who=who))
+            if outer is cell:
+                modules = (m for m, calls in _REGISTRIES.items() if m in names and calls & names)
+                said += [note("own-registry", module=module) for module in modules]
+            elif "getpid" in names:  # Only a function can give both processes' answers.
+                said.append(note("own-pid", who=who))
     if not fixed_seed():
         said += _of_hashing(own, libraries, source, table.resolver.specials["shell"])
     said += [note("set-order", path=path) for path in _sets_in_order(table, 0, source, own)]
@@ -79,22 +86,30 @@ def _of_hashing(own: list[Any], libraries: list[Any], source: str, shell: Any) -
             if _uses(function).has_buckets:
                 yield note("string-hash", who=f"`{function.__module__}.{function.__qualname__}`")
         # Libraries often drop duplicates through a set. They rely on its order only to number it.
-        for function in callees.in_library(start, "set"):
-            if "enumerate" in function.__code__.co_names and _uses(function).numbers_a_set:
+        for function in callees.in_library(start, "enumerate"):
+            found = _uses(function) if "set" in function.__code__.co_names else order.uses("")
+            for made in filter(found.numbered.__contains__, found.new_sets):
                 who = f"`{function.__module__}.{function.__qualname__}`"
-                yield note("set-order/new", who=who, made=_uses(function).new_sets[0])
+                yield note("set-order/new", who=who, made=made)
 
 
 def _of_deletions(table: ObjectTable, cell: types.CodeType) -> list[str]:
     """The table holds each copy until the cell ends, and a weak reference would show that."""
-    names = sorted((mentions(cell).deleted | mentions(cell).stored) & table.namespace.keys())
-    watched = (
-        n
-        for n in names
-        for ref in weakref.getweakrefs(table.namespace[n])
-        if id(ref) in table.copied
-    )
-    return [note("stays-alive", name=name) for name in watched]
+    held = table.variables.values()
+    if not any(value is weakref or defining_module(value) in _WEAK_MODULES for value in held):
+        return []
+    found, namespace = mentions(cell), table.namespace
+    rebound = {name for name in found.stored if weakref.getweakrefcount(namespace.get(name))}
+    names = (found.deleted & namespace.keys()) | rebound
+    return [note("stays-alive", name=name) for name in sorted(names)]
+
+
+def _has_views(table: ObjectTable) -> bool:
+    if not (torch := sys.modules.get("torch")):
+        return False
+    from ipycudaguard.compat.graph_references import base_of
+
+    return any(is_a(v, torch.Tensor) and base_of(v) is not None for v in table.objects.values())
 
 
 def of_numbers(table: ObjectTable, variables: Mapping[str, Any]) -> list[str]:
@@ -130,12 +145,13 @@ def _sets_in_order(table: ObjectTable, first: int, source: str, own: list[Any]) 
     for index in itertools.islice((i for i in sets if i >= first), _MOST_SETS):
         used = used or {None}.union(order.uses(source).names, *(_uses(f).names for f in own))
         # The last attribute and the keys after it are the names by which code would take the set.
-        names = set(
-            re.findall(r"\w+", re.split(r"\.(?=\w+(?:\[|$))", path := table.path(index))[-1])
-        )
-        owner = type(table.objects.get(table.parents.get(table.parents[index], "")))  # type: ignore[arg-type]
+        path = table.path(index)
+        names = set(re.findall(r"\w+", re.split(r"\.(?=\w+(?:\[|$))", path)[-1]))
+        # An attribute's parent is a `__dict__`, and that one's parent is the instance.
+        parents: dict[Any, Any] = table.parents
+        owner = type(table.objects.get(parents.get(parents[index], -1)))
         methods = (method for name in names for method in callees.in_library(owner, name))
-        is_used = names & used or any(names & _uses(method).listed for method in methods)
+        is_used = names & used or any(names & _uses(method).numbered for method in methods)
         if is_used and table.root(index) not in found and _order_differs(table.objects[index]):
             found[table.root(index)] = f"`{path}`"
     return sorted(found.values())

@@ -17,12 +17,10 @@ _OPENING_METHODS = frozenset({"get", "setdefault"})
 class Uses(NamedTuple):
     # The variables, attributes and keys that are used in any way in which order can show.
     names: frozenset[str | None]
-    # Those whose items are given places, as by `list` or `enumerate`.
-    listed: frozenset[str | None]
-    # The text of each expression that makes a set and gives its items places at once.
-    new_sets: tuple[str, ...]
-    # Whether `enumerate` numbers the items of such a set, or of a variable that was given one.
-    numbers_a_set: bool
+    # The text of each expression that makes a set and lists its items at once.
+    new_sets: list[str]
+    # The names and the new sets whose items get numbers, as from `enumerate` or `list(x).index`.
+    numbered: frozenset[str | None]
     # Whether the code cuts a hash down to a range, as one does to choose a bucket or a seed.
     has_buckets: bool
 
@@ -33,25 +31,23 @@ def uses(source: str) -> Uses:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:
         nodes = []
-    harmless = {id(part) for node in nodes for part in _order_free_parts(node)}
     # What an attribute or an item is taken from is not gone through, unless it is a new list.
     owners = (node.value for node in nodes if isinstance(node, (ast.Attribute, ast.Subscript)))
-    harmless -= {id(owner) for owner in owners if _listed_parts(owner)}
-    nodes = [node for node in nodes if id(node) not in harmless]
+    indexed = [owner for owner in owners if _listed_parts(owner)]
+    harmless = {part for node in nodes for part in _order_free_parts(node)}.difference(indexed)
+    nodes = [node for node in nodes if node not in harmless]
     loads = (node for node in nodes if not isinstance(getattr(node, "ctx", None), ast.Store))
-    listed = [part for node in nodes for part in _listed_parts(node) if id(part) not in harmless]
-    new_sets = [part for part in listed if isinstance(part, ast.SetComp) or _calls(part, "set")]
-    # These are such a set, the list that is made of it, and whatever that is assigned to.
-    lists = [node for node in nodes if any(part in new_sets for part in _listed_parts(node))]
-    assigned = (n.targets[0] for n in nodes if isinstance(n, ast.Assign) and n.value in lists)
-    in_order = set(map(ast.unparse, [*new_sets, *lists, *assigned]))
-    numbered = (part for n in nodes if _calls(n, "enumerate") for part in _listed_parts(n))
+    listed = (part for node in nodes for part in _listed_parts(node) if part not in harmless)
+    assigned = {ast.unparse(n.targets[0]): n.value for n in nodes if isinstance(n, ast.Assign)}
+    numbered: list[ast.AST] = [*indexed, *(node for node in nodes if _calls(node, "enumerate"))]
+    for node in numbered:  # The list grows by what each of its items is made from.
+        parts = [*_listed_parts(node), assigned.pop(ast.unparse(node), None)]
+        numbered += filter(None, parts)
     cut = (n.left for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mod))
     return Uses(
         frozenset(map(_last_name, loads)),
-        frozenset(map(_last_name, listed)),
-        tuple(map(ast.unparse, new_sets)),
-        not in_order.isdisjoint(map(ast.unparse, numbered)),
+        [ast.unparse(p) for p in listed if isinstance(p, ast.SetComp) or _calls(p, "set")],
+        frozenset(_last_name(node) or ast.unparse(node) for node in numbered),
         any(_calls(part, "hash") for left in cut for part in ast.walk(left)),
     )
 

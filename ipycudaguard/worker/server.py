@@ -69,8 +69,8 @@ class Server:
         ):
             while True:
                 self.link.channel.serve_one()
-                if not _patcher.watcher.snapshots:
-                    prepare()
+                if not _patcher.watcher.snapshots:  # No template has prepared this worker.
+                    _patcher.refresh()
                 # The kernel has its reply, so this delays nobody.
                 if self.last and self.last.outcome.reusable:
                     self.last.copies.close()

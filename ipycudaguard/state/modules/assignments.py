@@ -86,6 +86,7 @@ def native_settings(
 
 def _is_native(setter: Any) -> bool:
     """Whether the function is native, or hands its work to a native setter."""
+    setter = setter.__func__ if type(setter) in (classmethod, staticmethod) else setter
     if type(setter) is not types.FunctionType:
         return inspect.isroutine(setter)
     names = setter.__code__.co_names
