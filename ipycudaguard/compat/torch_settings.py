@@ -24,7 +24,7 @@ _PLAIN_FLAGS = """cudnn_enabled cudnn_benchmark cudnn_deterministic cudnn_depthw
     linalg_preferred_backend blas_preferred_backend cublaslt_prefer_grouped_gemm warnAlways
     math_sdp_allow_fp16_bf16_reduction deterministic_fill_uninitialized_memory
     autograd_fallback_mode graph_executor_optimize backcompat_broadcast_warn
-    backcompat_keepdim_warn"""
+    backcompat_keepdim_warn native_aot_enabled"""
 _BARE_FLAGS = """check_sparse_tensor_invariants override_stale_capture_stream
     warn_on_accumulate_grad_stream_mismatch"""
 _ATTENTION = "flash mem_efficient math cudnn overrideable"

@@ -189,6 +189,9 @@ class WorkerShell(InteractiveShell):
             raise UsageError(str(note("magic-missing", name=magic_name)))
         return super().run_cell_magic(magic_name, line, cell)
 
+    def init_virtualenv(self) -> None:
+        """IPython would put the packages of Jupyter's own environment ahead of the kernel's."""
+
     def enable_gui(self, gui: str | None = None) -> None:
         """The worker has no event loop to integrate."""
 

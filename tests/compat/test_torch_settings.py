@@ -18,16 +18,17 @@ OTHERS = {
         set_autocast_(cache_|cpu_|gpu_)?(enabled|dtype) _accelerator_hooks_set_current_device""",
     "It acts on one object": r"""_set_(conj|neg|tensor_metadata|storage_\w+|value_trace)
         _set_\w+_mutable_data_ptr _dispatch_set_report_error_callback
-        _cuda_setCheckpointPoolState""",
+        _cuda_setCheckpointPoolState _set_fake_\w+ _set_real_tensor""",
     "It is for another kind of device": r"""set_autocast_(ipu|xla)_\w+ _set_onednn_allow_tf32
         _set_rocm_fa_preferred_backend _set_default_mobile_cpu_allocator""",
     "PyTorch sets it itself, for the length of a call": r"""_dispatch_tls_set_\w+
         _set_(cached_tensors_enabled|dispatch_mode|fwd_grad_enabled|graph_exec_group|tracing_state)
         _set_(meta_in_tls_dispatch_include|only_lift_cpu_tensors|\w*torch_function\w*)
-        _set_dtensor_allow_implicit_replication _set_generator_metaclass""",
+        _set_dtensor_allow_implicit_replication _set_generator_metaclass
+        _set_native_aot_unconditional_masked""",
     "It belongs to one process": r"""_set_(thread_name|worker_\w+) set_num_interop_threads
         _set_print_stack_traces_on_fatal_signal _cuda_setStream _cuda_setMemoryMetadata""",
-    "It goes with kernels that are registered in one process": "_set_sdp_use_fa3",
+    "It goes with kernels that are registered in one process": "_set_sdp_use_fa[34]",
     "It would make our own copies fail": "_cuda_set_sync_debug_mode",
     "Reading it starts CUDA, or nothing reads it": r"""_cuda_setCublas(Lt)?WorkspaceSize
         _set_default_tensor_type""",

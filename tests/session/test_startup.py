@@ -1,6 +1,7 @@
 """The first guarded cell: a worker that is ready in time, a wait that shows, and one that ends."""
 
 import json
+import sys
 import time
 
 import pytest
@@ -149,3 +150,13 @@ def test_progress_in_a_console_and_in_a_batch_run(slow_book):
     typed = slow_book.collect(slow_book.send(f"{GUARD}slow;", stdin=True)).stderr.split("\r")
     assert "loading the variables" in typed[1] and typed[-2].isspace() and typed[-1] == ""
     assert outputs(slow_book.ok(f"{GUARD}slow;")) == []
+
+
+def test_the_worker_takes_nothing_from_the_environment_that_jupyter_was_started_in(tmp_path):
+    packages = tmp_path / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+    (packages / "torch").mkdir(parents=True)
+    (packages / "torch" / "__init__.py").write_text("raise SystemExit('the wrong torch')")
+    (tmp_path / "bin").mkdir()
+    with driver.kernel(VIRTUAL_ENV=str(tmp_path)) as book:
+        where = "import torch; torch.__file__"
+        assert book.ok(f"%%cudaguard\n{where}").result == book.ok(where).result
