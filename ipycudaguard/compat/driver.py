@@ -37,3 +37,8 @@ def is_managed(address: int) -> bool:
     ask = _function("cuPointerGetAttribute")
     ask(ctypes.byref(answer), _POINTER_IS_MANAGED, ctypes.c_uint64(address))
     return bool(answer.value)
+
+
+def has_started() -> bool:
+    # Until this process has called `cuInit`, this fails and starts nothing.
+    return bool(_function("cuDeviceGetCount")(ctypes.byref(ctypes.c_int())) == 0)

@@ -223,15 +223,20 @@ def _saved_names(kind: type) -> list[str]:
 
 
 @private("finding the tensors that an autograd graph has saved", ())
-def saved_by(node: Any) -> Iterable[Any]:
-    """Read without unpacking, which would run hooks and recompute checkpoints."""
-    found = [getattr(node, "variable", None), *getattr(node, "__dict__", {}).values()]
+def saved_tensors(node: Any) -> Iterable[Any]:
+    """Each once for every time that the node holds it. They are not unpacked, so no hook runs."""
+    found: list[Any] = []
     kind: type = type(node)
     for name in _saved_names(kind):
         with contextlib.suppress(RuntimeError):  # Backward has freed them.
             saved = getattr(node, name)
             found += [part.data for part in (saved if type(saved) is tuple else [saved]) if part]
     return found
+
+
+def saved_by(node: Any) -> list[Any]:
+    own = getattr(node, "__dict__", {}).values()
+    return [getattr(node, "variable", None), *own, *saved_tensors(node)]
 
 
 @private("counting the steps in an accumulated loss", False)

@@ -53,3 +53,8 @@ def is_held_natively(value: Any) -> bool:
     if isinstance(value, torch.UntypedStorage):
         return bool(pytorch.tensors_on(value))
     return bool(value._use_count() > 1)
+
+
+@private("lending memory unasked beside a view", None)
+def base_of(tensor: Any) -> Any:
+    return tensor._base

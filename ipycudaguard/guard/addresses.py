@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from ipycudaguard.compat import graph_references, pytorch, references
+from ipycudaguard.compat import pytorch, references
 from ipycudaguard.introspection import is_a
 from ipycudaguard.proxy.server import user_threads
 from ipycudaguard.report.messages import note
@@ -72,13 +72,13 @@ def _with_native_holders(tensors: list[Any]) -> tuple[list[Any], Counter[int]]:
         held, tensor = [], pending.pop()
         if tensor.grad_fn is None or tensor.retains_grad:
             held.append(tensor.grad)
-        held.append(graph_references.base_of(tensor))
+        held.append(references.base_of(tensor))
         graph = [tensor.grad_fn]
         for node in graph:
             if node is not None and node not in nodes:
                 nodes.add(node)
                 graph += [earlier for earlier, _ in node.next_functions]
-                held += graph_references.saved_tensors(node)
+                held += pytorch.saved_tensors(node)
         for other in live_tensors(held):
             holders[id(other)] += 1
             if id(other) not in known:

@@ -10,8 +10,7 @@ from typing import Any
 
 from ipycudaguard.guard.pool import Pool
 from ipycudaguard.process.channel import Disconnected
-from ipycudaguard.protocol.refill import Piece, Refill
-from ipycudaguard.protocol.to_worker import CachedBlock, KeepBlocks, Outcome
+from ipycudaguard.protocol.to_worker import CachedBlock, KeepBlocks, Outcome, Piece, Refill
 from ipycudaguard.state.graph import memory
 from ipycudaguard.state.graph.memory import CHUNK, HostMemory
 from ipycudaguard.state.graph.table import ObjectTable

@@ -8,7 +8,7 @@ from ipycudaguard.report import wording
 from ipycudaguard.report.messages import note
 from ipycudaguard.state.graph.lost import LOST, ON_DEVICE
 from ipycudaguard.state.graph.payload import references
-from ipycudaguard.state.graph.stored import spread
+from ipycudaguard.state.graph.stored import reached, spread
 
 
 class HostWork:
@@ -90,15 +90,7 @@ class HostWork:
         bindings.settings = {n: at for n, at in bindings.settings.items() if at not in incomplete}
         for at in incomplete.difference(bindings.variables.values()):
             values[at] = None
-        self._drop_unreached()
-
-    def _drop_unreached(self) -> None:
-        """What is no longer wanted is not built, since building a model from stand-ins may fail."""
-        payload = self.payload
-        pending, reached = [*references(payload.values), *payload.updates], set()
-        while pending:
-            if (index := pending.pop()) in payload.records and index not in reached:
-                reached.add(index)
-                pending += references(list(payload.records[index][1:]))
-        for index in self._incomplete - reached:
-            del payload.records[index]
+        # What is no longer wanted is not built, since building a model from stand-ins may fail.
+        wanted = reached(self.payload.records, [*references(values), *self.payload.updates])
+        for index in self._incomplete - wanted:
+            del self.payload.records[index]

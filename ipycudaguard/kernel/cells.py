@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ipycudaguard import cell_files
-from ipycudaguard.compat import cards
+from ipycudaguard.compat import cuda_start
 from ipycudaguard.diagnose import editor
 from ipycudaguard.kernel.history import Source
 from ipycudaguard.report import Report
@@ -31,7 +31,7 @@ class Cell:
 
 def prepare(shell: Any, source: Source, number: int) -> Cell:
     """Raises SyntaxError as a plain cell would."""
-    cards.settle_count()
+    cuda_start.settle_count()
     header = "\n" * (source.offset - 1) + f"{HEADER}\n" if source.offset else ""
     text = header + as_python(shell, source.body)
     filename = cell_files.for_guarded_cell(shell, text, number)

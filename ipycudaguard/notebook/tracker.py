@@ -8,7 +8,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ipycudaguard.compat.cell_stack import running_cells
+from ipycudaguard.compat.ipython import running_cells
 from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.kernel import cell_output
 from ipycudaguard.kernel.history import Entry, History, RunningCell

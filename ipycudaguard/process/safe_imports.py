@@ -3,12 +3,13 @@
 An import is harmful if it touches the CUDA driver or leaves a thread running. Neither can be
 undone, so a child tries the imports. If none does harm, it carries on in its parent's place.
 Otherwise it goes on to the end, to learn which modules lead to the harmful one, and the next child
-leaves those out.
+leaves those out. A file remembers them for later kernels, which saves only time.
 """
 
 import contextlib
 import functools
 import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -18,12 +19,55 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ipycudaguard.compat import driver_start
+import xxhash
+from IPython.paths import get_ipython_dir
+
+from ipycudaguard.compat import driver
 from ipycudaguard.compat.cuda_answers import answered_by_children
 from ipycudaguard.compat.imports import around_imports
 from ipycudaguard.introspection import package
-from ipycudaguard.process.harmful_imports import Harmful, remember
 from ipycudaguard.state.reruns import importing_again
+
+# For each module: the one that does harm, which is itself or one that it imports. That is "" if
+# the module has only crashed, which is not remembered.
+Harmful = dict[str, str]
+
+
+def _file() -> Path:
+    environment = xxhash.xxh3_64_hexdigest(sys.prefix.encode())
+    return Path(get_ipython_dir(), "cudaguard", f"imports-{environment}.json")
+
+
+@functools.cache
+def _version(name: str) -> str:
+    """Any install rewrites a package's first file. Finding its distribution would take a second."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        if (spec := importlib.util.find_spec(name)) and spec.origin:
+            return f"{spec.origin} {os.stat(spec.origin).st_mtime_ns}"
+    return ""
+
+
+def _versions(module: str, cause: str) -> list[str]:
+    return [_version(package(name)) for name in (module, cause, "torch", "ipycudaguard")]
+
+
+def recall() -> Harmful:
+    """Those entries whose packages are still the same. A damaged file has none."""
+    try:
+        entries = json.loads(_file().read_text("utf-8")).items()
+        return {name: cause for name, (cause, *was) in entries if was == _versions(name, cause)}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def remember(harmful: Harmful) -> None:
+    known = recall() | {name: cause for name, cause in harmful.items() if cause}
+    entries = {name: [cause, *_versions(name, cause)] for name, cause in known.items()}
+    with contextlib.suppress(OSError):  # The home folder may be read-only.
+        (file := _file()).parent.mkdir(mode=0o700, exist_ok=True)
+        draft = file.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(entries), "utf-8")
+        draft.replace(file)
 
 
 class _LeftOut(BaseException):
@@ -163,4 +207,4 @@ def _driver_touched() -> bool:
     """Whether a fork of this process would be refused by the CUDA driver, or by ROCm's."""
     if os.path.exists("/dev/kfd"):
         return any(os.path.realpath(fd) == "/dev/kfd" for fd in Path("/proc/self/fd").glob("*"))
-    return driver_start.has_started()
+    return driver.has_started()

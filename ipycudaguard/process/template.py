@@ -14,7 +14,7 @@ from typing import Any
 
 from ipycudaguard.compat import cpython, probe
 from ipycudaguard.compat.native_frames import handler_works
-from ipycudaguard.process import harmful_imports
+from ipycudaguard.process import safe_imports
 from ipycudaguard.process.channel import Channel, Disconnected
 from ipycudaguard.process.safe_imports import Status, import_safely
 from ipycudaguard.protocol.to_worker import Descriptors, Reap, StartWorker
@@ -48,7 +48,7 @@ def serve(control: int, status: int) -> None:
 
 class Template:
     def __init__(self, control: int, status: Status) -> None:
-        self.status, self.harmful = status, harmful_imports.Harmful()
+        self.status, self.harmful = status, safe_imports.Harmful()
         self.socket = socket.socket(fileno=os.dup(control))
         self.control = Channel(control)
         self.tried: set[str] = set()
@@ -88,7 +88,7 @@ class Template:
         worker = importlib.import_module(WORKER)
         worker.resemble(request.shell)
         if unknown := [n for n in request.modules if n not in sys.modules and n not in self.tried]:
-            self.harmful |= harmful_imports.recall()
+            self.harmful |= safe_imports.recall()
             import_safely(unknown, self.harmful, self.status)
             self.tried.update(unknown)
         if self.examined != len(sys.modules):  # Only an import changes anything in this process.

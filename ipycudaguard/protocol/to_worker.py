@@ -232,3 +232,19 @@ class Job(Request[Outcome]):
     def running_op(self) -> str:
         """The file in which a trace notes the running op, for the kernel to read after a crash."""
         return f"{self.folder}/running-op"
+
+
+class Piece(NamedTuple):
+    """The bytes from `start` to `end` of a storage of this `size`."""
+
+    key: int
+    size: int
+    start: int
+    end: int
+
+
+@dataclass
+class Refill(Request[None]):
+    """The pieces lie one after another at the start of the outbound file."""
+
+    pieces: list[Piece]

@@ -107,7 +107,7 @@ def _of_deletions(table: ObjectTable, cell: types.CodeType) -> list[str]:
 def _has_views(table: ObjectTable) -> bool:
     if not (torch := sys.modules.get("torch")):
         return False
-    from ipycudaguard.compat.graph_references import base_of
+    from ipycudaguard.compat.references import base_of
 
     return any(is_a(v, torch.Tensor) and base_of(v) is not None for v in table.objects.values())
 

@@ -8,8 +8,7 @@ import torch
 import xxhash
 
 from ipycudaguard.compat import references
-from ipycudaguard.protocol.refill import Refill
-from ipycudaguard.protocol.to_worker import Job, Outcome
+from ipycudaguard.protocol.to_worker import Job, Outcome, Refill
 from ipycudaguard.state.graph import memory
 from ipycudaguard.state.graph.kinds import Kind
 from ipycudaguard.state.graph.memory import HostMemory

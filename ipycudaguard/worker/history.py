@@ -1,24 +1,33 @@
-"""Gives a cell of the kernel's history the surroundings that it first ran in."""
+"""Runs a cell of the kernel's history as it first ran, and notices where it departs from that."""
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ipycudaguard.compat import random_streams
 from ipycudaguard.diagnose import exceptions, frames, health
 from ipycudaguard.diagnose.checker import find_report
+from ipycudaguard.installed import is_installed
+from ipycudaguard.introspection import attributes
 from ipycudaguard.protocol.to_worker import Job, Outcome, PastCell, Restore
+from ipycudaguard.report import wording
 from ipycudaguard.report.messages import note
+from ipycudaguard.state import effects
 from ipycudaguard.state.graph import stored
 from ipycudaguard.state.graph.memory import BlobFile
 from ipycudaguard.state.graph.table import ObjectTable
-from ipycudaguard.worker import drift
+from ipycudaguard.state.provenance import is_user_module
 from ipycudaguard.worker.shell import WorkerShell
 
 # The kernel has these objects' originals, so no copy may be finalized before this process ends.
 _restored: list[ObjectTable] = []
+# The files that the running cell has opened.
+_opened: list[set[str]] = []
+_MOST_NAMED = 3
 
 
 @contextlib.contextmanager
@@ -39,7 +48,7 @@ def as_it_ran(
 
     shell.goes_on = goes_on
     try:
-        with drift.watching(cell, job.folder, outcome.drift):
+        with _noting_drift(cell, job.folder, outcome.drift):
             yield
     finally:
         shell.goes_on = None
@@ -75,3 +84,41 @@ def _restore(restore: Restore, table: ObjectTable, on_cpu: bool, outcome: Outcom
         built, failed = stored.load(table, restore.payload, blob_file, restore.facts)
     outcome.not_restored |= failed
     table.namespace.update({name: built[name] for name in restore.names if name in built})
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event == "open" and _opened and isinstance(args[0], (str, os.PathLike)):
+        _opened[-1].add(os.path.abspath(args[0]))
+
+
+@contextlib.contextmanager
+def _noting_drift(cell: PastCell, scratch: str, found: list[str]) -> Iterator[None]:
+    """Adds a note to `found` for each difference. The replay's own files are in `scratch`."""
+    if not _opened:
+        sys.addaudithook(_audit)
+    _opened[:] = [set()]
+    modules = set(sys.modules)
+    random_streams.restore(cell.random)
+    before = random_streams.read()
+    yield
+    new = (name for name in set(sys.modules) - modules if is_user_module(name))
+    sources = (attributes(sys.modules[name]).get("__file__") for name in new)
+    files = sorted(
+        file for file in {*_opened[-1], *filter(None, sources)} if _is_data(file, scratch)
+    )
+    if changed := [os.path.relpath(file) for file in files if os.path.getmtime(file) > cell.ended]:
+        found.append(
+            note("drift/files", number=cell.number, names=wording.names(changed[:_MOST_NAMED]))
+        )
+    # Two processes begin with different seeds, so only a stream that was drawn from must agree.
+    after = random_streams.read()
+    drawn = (
+        name for name in cell.random_after if before.get(name) not in (None, [], after.get(name))
+    )
+    if any(after[name] != cell.random_after[name] for name in drawn):
+        found.append(note("drift/random", number=cell.number))
+
+
+def _is_data(file: str, scratch: str) -> bool:
+    is_ours = file.startswith(scratch) or is_installed(file) or effects.CACHES.search(file)
+    return not is_ours and os.path.isfile(file)

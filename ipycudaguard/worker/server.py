@@ -17,7 +17,6 @@ from ipycudaguard.diagnose.crash import record_crashes
 from ipycudaguard.log import log
 from ipycudaguard.process.channel import Channel, Disconnected
 from ipycudaguard.process.link import KernelLink
-from ipycudaguard.protocol.refill import Refill
 from ipycudaguard.protocol.to_kernel import Log
 from ipycudaguard.protocol.to_worker import (
     NO_MEMORY,
@@ -27,6 +26,7 @@ from ipycudaguard.protocol.to_worker import (
     Job,
     KeepBlocks,
     Outcome,
+    Refill,
     ShellIdentity,
     UseCards,
     WarmUp,

@@ -16,7 +16,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ipycudaguard.compat import cards, colab, ipython
+from ipycudaguard.compat import colab, cuda_start, ipython
 from ipycudaguard.diagnose import frames
 from ipycudaguard.kernel.cells import Cell
 from ipycudaguard.process.link import KernelLink
@@ -83,7 +83,7 @@ class WorkerShell(InteractiveShell):
 
     def configure(self, options: ShellOptions) -> None:
         """Behave as the kernel's shell does now."""
-        cards.settle_count()
+        cuda_start.settle_count()
         for trait, value in options.traits.items():
             if getattr(self, trait) != value:
                 setattr(self, trait, value)

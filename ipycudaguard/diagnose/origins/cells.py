@@ -3,7 +3,7 @@
 from typing import Any
 
 from ipycudaguard.cell_files import FINISHED, RanCell
-from ipycudaguard.compat.cell_stack import running_cells
+from ipycudaguard.compat.ipython import running_cells
 
 
 def finished(shell: Any) -> list[RanCell]:

@@ -61,13 +61,17 @@ def disarm_others(table: ObjectTable, payload: Payload, used: Collection[str]) -
     """A copy that is left out must not run its finalizer, which might delete a folder in use."""
     finalizers = {i: value for i, value in table.objects.items() if type(value) is weakref.finalize}
     roots = [at for name, at in zip(payload.labels, payload.values, strict=True) if name in used]
-    pending, seen = list(references(roots)) if finalizers else [], set()
-    while pending:
-        if (index := pending.pop()) not in seen:
-            seen.add(index)
-            pending += _children(payload.records[index])
-    for index in finalizers.keys() - seen:
+    for index in finalizers.keys() - reached(payload.records, references(roots)):
         finalizers[index].detach()
+
+
+def reached(records: dict[int, Record], roots: Iterable[int]) -> set[int]:
+    pending, seen = list(roots), set()
+    while pending:
+        if (index := pending.pop()) in records and index not in seen:
+            seen.add(index)
+            pending += _children(records[index])
+    return seen
 
 
 def _children(record: Record) -> Iterable[int]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ipycudaguard.compat import driver_start, pytorch
+from ipycudaguard.compat import driver, pytorch
 from ipycudaguard.state.containers import Inline, write_dict
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
 from ipycudaguard.state.graph.memory import CHUNK, Block, HostMemory, Reader
@@ -93,7 +93,7 @@ def _storage(storage: torch.UntypedStorage, encoder: EncoderView) -> Description
     args, content = [size, str(device)], [size]
     if device.type == "cpu" and not table.is_saved:  # A recovery file must open with no GPU.
         # `pin_memory` starts the driver, but not `torch.cuda`. A dead context would raise.
-        has_driver = torch.cuda.is_initialized() or driver_start.has_started()
+        has_driver = torch.cuda.is_initialized() or driver.has_started()
         if has_driver and not table.device_is_lost and storage.is_pinned():
             args.append(True)
         # The copy is shared too, so that what a fork writes to it is seen.
