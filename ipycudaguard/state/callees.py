@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ipycudaguard.introspection import defining_module, is_a, module_dict, package
+from ipycudaguard.state.modules.watcher import peek
 from ipycudaguard.state.provenance import CORE, is_library, is_users
 
 _MOST_FOLLOWED = 2000
@@ -40,10 +41,11 @@ def in_library(start: Any, name: str) -> list[types.FunctionType]:
     # Neither torch nor NumPy gives a result by a string's hash, and both are large.
     if home in CORE or not is_library(home) or is_users(start):
         return []
-    return _by_name(start, home).get(name, [])
+    # What a library makes at run time may hold the user's model, which a cache would keep alive.
+    is_global = peek((str(start.__module__), *start.__qualname__.split("."))) is start
+    return (_cached_by_name if is_global else _by_name)(start, home).get(name, [])
 
 
-@functools.lru_cache(maxsize=256)
 def _by_name(start: Any, home: str) -> dict[str, list[types.FunctionType]]:
     found, seen, users = [start], {id(start)}, dict[str, list[types.FunctionType]]()
     for value in found:  # The list grows as functions are found.
@@ -57,6 +59,9 @@ def _by_name(start: Any, home: str) -> dict[str, list[types.FunctionType]]:
                 seen.add(id(other))
                 found.append(other)
     return users
+
+
+_cached_by_name = functools.lru_cache(maxsize=256)(_by_name)
 
 
 def _leads_to(value: Any) -> list[Any]:

@@ -250,12 +250,14 @@ def _rebind(replacements: dict[Any, Any]) -> None:
     kinds = set(map(type, replacements))
     for name, module in list(sys.modules.items()):
         if is_a(module, types.ModuleType) and name not in _MACHINERY:
-            names = module_dict(module)
+            names = module_dict(module).copy()  # Another thread may change the module meanwhile.
             # Only functions are hashed, and the loops over some 200,000 values run in C.
-            is_function = list(map(kinds.__contains__, map(type, values := list(names.values()))))
-            if not replacements.keys().isdisjoint(compress(values, is_function)):
-                pairs = compress(list(names.items()), is_function)
-                names.update({key: replacements[f] for key, f in pairs if f in replacements})
+            is_function = list(map(kinds.__contains__, map(type, names.values())))
+            if not replacements.keys().isdisjoint(compress(names.values(), is_function)):
+                pairs = compress(names.items(), is_function)
+                module_dict(module).update(
+                    {k: replacements[f] for k, f in pairs if f in replacements}
+                )
 
 
 def _copy(real: str, copy: str) -> None:

@@ -57,7 +57,7 @@ def test_every_setting_of_this_torch_is_known(monkeypatch):
 def test_no_flag_is_misspelt():
     missing = {name for pair in FLAGS.items() for name in pair if not hasattr(torch._C, name)}
     newer = {"_get_native_aot_enabled", "_set_native_aot_enabled"}
-    assert missing <= (newer if torch.__version__ < "2.16" else set())
+    assert missing == (newer if torch.__version__ < "2.16" else set())
 
 
 def test_changed_settings_are_copied_in_both_directions_without_a_word():

@@ -121,3 +121,13 @@ def test_a_name_is_read_word_by_word(name, value, stays):
 )
 def test_which_uses_show_a_sets_order(source, shows):
     assert ("tags" in order.uses(source).names) is shows
+
+
+def test_reading_a_librarys_wrapper_keeps_nothing_alive(book):
+    library = "def wrap(model):\n    def call(): return model.weight.sum()\n    return call\n"
+    book.ok(writing({"library": library}).replace("LIB", "wrappers"))
+    book.ok("import gc, weakref, torch, wrappers\nnet = torch.nn.Linear(1, 1)")
+    book.ok("call, watch = wrappers.wrap(net), weakref.ref(net)")
+    book.ok(f"{GUARD}call();")
+    book.ok("del call, net; gc.collect();")
+    assert book.value("watch() is None")
