@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import ipycudaguard
-from ipycudaguard.diagnose.checker import checking
+from ipycudaguard.diagnose.checking import checking
 
 
 class PassThrough(TorchDispatchMode):

@@ -8,7 +8,8 @@ import time
 from IPython.core.interactiveshell import InteractiveShell
 
 from ipycudaguard.diagnose import launch_report
-from ipycudaguard.diagnose.checker import checking, find_report
+from ipycudaguard.diagnose.checker import find_report
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.diagnose.scope import Scope
 
 CELLS = 500

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import simcuda
-from ipycudaguard.diagnose.checker import checking
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.rules.reading import first_broken
 from ipycudaguard.rules.requirement import Requirement
 from ipycudaguard.rules.wrapping import Checks, wrapped

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from IPython.core.interactiveshell import InteractiveShell
 
-    from ipycudaguard.diagnose.checker import checking
+    from ipycudaguard.diagnose.checking import checking
     from ipycudaguard.report import GuardError, Report
 
 __all__ = ["GuardError", "checks", "last_report"]
@@ -22,7 +22,7 @@ def checks(nan: bool = False) -> checking:
     A bad index or probability raises `GuardError` before the kernel is launched. With `nan`, so
     does the first loss or gradient that is not finite, before the optimizer's step.
     """
-    from ipycudaguard.diagnose.checker import checking
+    from ipycudaguard.diagnose.checking import checking
     from ipycudaguard.diagnose.scope import Scope
 
     scope = Scope(sys._getframe(1).f_globals, None)

@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Callable
 
 from ipycudaguard.children.identity import Process
-from ipycudaguard.children.startup import watch_forks
 from ipycudaguard.log import only_logged
 
 
@@ -25,6 +24,8 @@ class _CellInbox:
         self._listener = os.getpid()
 
     def open(self) -> str:
+        from ipycudaguard.children.startup import watch_forks
+
         watch_forks()
         self._folder = Process.inbox = self._folder or tempfile.mkdtemp(prefix="ipycudaguard-")
         return self._folder

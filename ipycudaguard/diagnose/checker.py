@@ -1,37 +1,27 @@
-"""Turns the checks on, and turns a stopped launch into an exception with a report."""
+"""Turns a stopped launch into an exception with a report."""
 
 from __future__ import annotations
 
 import copyreg
-import functools
 import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from types import FrameType
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, cast
 
-from ipycudaguard.compat import cpython, probe, pytorch
-from ipycudaguard.compat.loaders import recording
-from ipycudaguard.diagnose import frames, script
-from ipycudaguard.diagnose.compiled import with_source_frames
-from ipycudaguard.diagnose.decorator import decorated
+from ipycudaguard.compat import cpython, pytorch
+from ipycudaguard.diagnose import frames
 from ipycudaguard.diagnose.exceptions import chain, summary
 from ipycudaguard.diagnose.launch_report import FaultContext, explain
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.introspection import is_a
 from ipycudaguard.log import log
-from ipycudaguard.report import GuardError, Report, latest
+from ipycudaguard.report import GuardError, Report
 from ipycudaguard.report.messages import note
-from ipycudaguard.report.traceback import details
 from ipycudaguard.rules.launch import Fault
 from ipycudaguard.rules.requirement import CHUNK
 from ipycudaguard.rules.rule import Errors
-from ipycudaguard.rules.wrapping import Checks, unchecked, wrapped
-
-Watch = Callable[[Scope], AbstractContextManager[None]]
-F = TypeVar("F", bound=Callable[..., Any])
+from ipycudaguard.rules.wrapping import unchecked
 
 # Each is told of every fault, while its tensors are as they were.
 observers: list[Callable[[StoppedLaunch, FaultContext], None]] = []
@@ -114,57 +104,6 @@ def _reduce_class(kind: Any) -> Any:
 copyreg.pickle(_PerFault, _reduce_class)
 
 
-class checking:
-    """Check launches within a block or a function. `scope` defaults to the caller's globals."""
-
-    # With False, it stops only what protection would. A recovery file may hold one without this.
-    requested = True
-    # What else to watch for within the block. A stored object may be older than this attribute.
-    also: Watch | None = None
-
-    def __init__(
-        self, scope: Scope | None = None, remembers: bool = True, also: Watch | None = None
-    ) -> None:
-        self._scope, self._remembers = scope or Scope(_callers_globals(), None), remembers
-        self.also = also
-        self._entered: list[ExitStack] = []
-
-    def __enter__(self) -> None:
-        scope, owner, pid = self._scope, threading.get_ident(), os.getpid()
-
-        def error_at(fault: Fault) -> StoppedLaunch:
-            return stop(fault, current_stack(scope, owner), scope, pid)
-
-        checks = Checks(error_at, self.requested, self._remembers)
-        entry: AbstractContextManager[None] = wrapped(checks)
-        try:
-            entry.__enter__()
-        except probe.CHANGED_API as error:
-            probe.give_up("checking launches", error)
-            entry = nullcontext()
-        stack = ExitStack()
-        stack.push(entry)
-        stack.enter_context(recording())
-        if self.also:
-            stack.enter_context(self.also(scope))
-        self._entered.append(stack)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._entered.pop().__exit__(None, None, None)
-        # The tensors may change once the caller has control again, so the report is due now.
-        report = None if error is None else find_report(error)
-        if error is not None and report and self._scope.filename is None:
-            latest.put(report)
-            for line in details(report):
-                if line not in getattr(error, "__notes__", ()):
-                    error.add_note(line)
-
-    def __call__(self, function: F) -> F:
-        return cast(
-            F, decorated(function, functools.partial(checking, self._scope, also=self.also))
-        )
-
-
 def find_report(error: BaseException) -> Report | None:
     """The report of the fault that `error` is, or was raised from."""
     for link in chain(error, links=("__cause__",)):
@@ -176,13 +115,6 @@ def find_report(error: BaseException) -> Report | None:
             if f"GuardError: {report.headline}" in str(text):
                 return report
     return None
-
-
-def _callers_globals() -> dict[str, Any]:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frames.is_ours(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame.f_globals
 
 
 def current_stack(scope: Scope, owner: int | None = None) -> list[frames.FrameCopy]:
@@ -209,7 +141,11 @@ def stop(fault: Fault, stack: list[frames.FrameCopy], scope: Scope, pid: int) ->
     with unchecked():
         values = tensor.detach().to("cpu", copy=True) if small else tensor.detach()
     error = error_for(None, fault.raises)
-    error.context = context = FaultContext(fault, values, with_source_frames(stack, fault), scope)
+    error.context = context = FaultContext(fault, values, stack, scope)
+    if fault.frames:
+        from ipycudaguard.diagnose.compiled import with_source_frames
+
+        context.stack = with_source_frames(stack, fault)
     if node is not None:
         context.backward, context.sequence_nr = node
     elif (thread := threading.current_thread()) is not threading.main_thread():
@@ -218,6 +154,9 @@ def stop(fault: Fault, stack: list[frames.FrameCopy], scope: Scope, pid: int) ->
         observe(error, context)
     if not small:
         _ = error.report  # too large to copy, so it is described before it can change
-    if os.getpid() != pid and script.may_be_lost(error, stack):
-        script.write_to_stderr(error.report)
+    if os.getpid() != pid:
+        from ipycudaguard.diagnose import script
+
+        if script.may_be_lost(error, stack):
+            script.write_to_stderr(error.report)
     return error

@@ -19,8 +19,6 @@ _TEMPORARY = re.compile(r"(tmp|graph_out)_\d+$|___stack")
 
 def with_source_frames(stack: list[FrameCopy], fault: Fault) -> list[FrameCopy]:
     """Only the outermost of them has variables, since the compiler has inlined the others."""
-    if not fault.frames:
-        return stack
     last = max((n for n, place in enumerate(stack) if place.user), default=-1)
     (file, _, function), found = fault.frames[0], stack[: last + 1]
     outermost = None

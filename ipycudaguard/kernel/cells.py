@@ -11,10 +11,8 @@ from typing import Any
 from ipycudaguard import cell_files
 from ipycudaguard.compat import cuda_start
 from ipycudaguard.diagnose import editor
-from ipycudaguard.kernel.history import Source
+from ipycudaguard.kernel.history import HEADER, Source
 from ipycudaguard.report import Report
-
-HEADER = "# %%cudaguard"
 
 
 @dataclass

@@ -17,6 +17,8 @@ from ipycudaguard.cell_files import FINISHED, RanCell
 from ipycudaguard.compat import random_streams
 from ipycudaguard.kernel.options import Options
 
+# A guarded cell is compiled with this in place of its first line.
+HEADER = "# %%cudaguard"
 _HEADER = re.compile(r"\s*%%cudaguard(?:[ \t\xa0]+(?P<flags>[^\n]*))?\r?(?:\n|$)")
 _COMMAND = re.compile(r"^([ \t]*)%(?:cudaguard|(?:re|un)load_ext\s+ipycudaguard)\b.*", re.MULTILINE)
 _ABOVE_CODE = re.compile(r"(?:[ \t]*(?:%%.*)?\r?\n)*")

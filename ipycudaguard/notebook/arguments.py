@@ -6,11 +6,13 @@ import inspect
 import math
 import re
 import shlex
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from IPython.core.error import UsageError
 
-REPLAYS = ("trace", "cpu", "sanitizer", "nan")
+from ipycudaguard.kernel.options import Options, ReplayMode
+
+_WORKER_ONLY = ("timeout", "lend", "blocking", "save_every")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,14 +61,18 @@ def _rows(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of rows")
 
 
-@functools.cache
-def cell_parser() -> _Parser:
+def cell_options(line: str, defaults: Options, magic: object) -> Options:
     parser = _Parser("%%cudaguard")
     for flag in ("--inline", "--checks", "--blocking", "--lend", "--nan"):
         parser.add_argument(flag, action=argparse.BooleanOptionalAction)
     parser.add_argument("--timeout", type=_seconds)
     parser.add_argument("--save-every", type=_seconds)
-    return parser
+    given = {k: v for k, v in vars(parser.read(line, magic)).items() if v is not None}
+    if worker_only := [flag.replace("_", "-") for flag in _WORKER_ONLY if flag in given]:
+        if given.get("inline"):
+            parser.error(f"--inline has no worker, which `{worker_only[0]}` is about")
+        given["inline"] = False
+    return defaults._replace(**given)
 
 
 @functools.cache
@@ -90,7 +96,7 @@ def line_parser() -> _Parser:
     replay.add_argument("--keep-going", action="store_true")
     replay.add_argument("--skip", nargs="+", default=[])
     modes = replay.add_mutually_exclusive_group()
-    for mode in REPLAYS:
+    for mode in sorted({*get_args(ReplayMode)} - {"plain"}):
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
     recover = commands.add_parser("recover")
     recover.add_argument("path", nargs="?")

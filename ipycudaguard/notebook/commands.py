@@ -1,224 +1,120 @@
-"""Does what the user asks, by magic or by button, and shows the answers.
-
-This is where the two halves meet. Only a command that needs a worker makes the `Session`.
-"""
+"""The commands of `%cudaguard`, and the status that it prints when it has none."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+from ipycudaguard.compat import probe
 from ipycudaguard.diagnose import health
 from ipycudaguard.diagnose.dataset import last_fault
-from ipycudaguard.diagnose.exceptions import is_about_device, shown_as
-from ipycudaguard.kernel import cells
-from ipycudaguard.kernel.failure import Failure, FailureLog
-from ipycudaguard.kernel.history import History, RunningCell
-from ipycudaguard.kernel.options import Options, ReplayMode
-from ipycudaguard.notebook import memory, status
-from ipycudaguard.report import GuardError, Report, latest
+from ipycudaguard.kernel.options import Options
+from ipycudaguard.notebook import memory
+from ipycudaguard.notebook.reporter import Reporter
 from ipycudaguard.report.error import GuardRefused
+from ipycudaguard.report.memory import size
 from ipycudaguard.report.messages import note
-from ipycudaguard.report.traceback import render_traceback
-from ipycudaguard.views.actions import Action
-from ipycudaguard.views.display import show_memory, show_notice, show_passed, show_report
+from ipycudaguard.report.wording import count
+from ipycudaguard.rules.counters import counters
+from ipycudaguard.views.display import show_memory, show_notice, show_report
 
 if TYPE_CHECKING:
     from ipycudaguard.session.session import Session
 
 
-class Commands:
-    """Methods that can end a cell return its exception, so that no traceback holds their locals."""
+def perform(
+    reporter: Reporter, asked: argparse.Namespace, switches: dict[str, str]
+) -> BaseException | None:
+    """Returns a replay's error. `switches` are the first rows of the status."""
+    namespace, started = reporter.shell.user_ns, reporter.started
+    match asked.command:
+        case "scan" if last_fault.latest() is None:
+            raise GuardRefused(note("nothing-to-scan-for"))
+        case "scan":
+            from ipycudaguard.diagnose.dataset import scan
 
-    def __init__(self, shell: Any, history: History, defaults: Options) -> None:
-        self.shell, self.history, self.defaults = shell, history, defaults
-        self.failures = FailureLog(history)
-        self.started: Session | None = None
-        # The report whose own button has started the replay that is running.
-        self._pressed: Report | None = None
-
-    @property
-    def session(self) -> Session:
-        if sys.platform == "win32":
-            raise GuardRefused(note("needs-wsl"))
-        if self.started is None:
-            from ipycudaguard.session.session import Session
-
-            self.started = Session(self.shell, self.history, self.failures, self)
-        return self.started
-
-    def perform(self, asked: argparse.Namespace, switches: dict[str, str]) -> BaseException | None:
-        """`switches` are the first rows of the status."""
-        namespace = self.shell.user_ns
-        match asked.command:
-            case "scan" if last_fault.latest() is None:
-                raise GuardRefused(note("nothing-to-scan-for"))
-            case "scan":
-                from ipycudaguard.diagnose.dataset import scan
-
-                show_report(scan.scan(namespace, " ".join(asked.name) or None, asked.limit))
-            case "memory":
-                show_memory(memory.cards(namespace, self.started))
-            case "free":
-                show_notice(memory.free(self.shell, self.started, asked.force))
-            case "stop":
-                show_notice(self.started.stop() if self.started else note("no-worker"))
-            case "keep":
-                show_notice(self.session.keep(asked.force, asked.cell))
-            case "replay" | "recover" | "restore":
-                return self._replay_or_recover(self.session, asked)
-            case _:
-                print(status.describe(switches, self.started))
-        return None
-
-    def _replay_or_recover(
-        self, session: Session, asked: argparse.Namespace
-    ) -> BaseException | None:
-        from ipycudaguard.session import recovery, replay
-
-        if asked.command == "replay":
-            return replay.by_command(session, asked, self.defaults)
-        if asked.command == "recover":
-            show_notice(recovery.recover(session, asked.path, asked.new, self.defaults))
-        else:
-            show_notice(recovery.restore(session, asked.path))
-        return None
-
-    def fail_in_kernel(self, report: Report, cell: RunningCell | None) -> None:
-        """Show the report of a fault in the kernel's own process. It has ended `cell`, if any."""
-        if report.kind == "memory" and self.started:
-            report.notes += self.started.make_room()
-        failure = None
-        if cell and cell.inline:
-            failure = self.failures.new(cell.inline.source, cell.inline.options)
-        elif cell:
-            failure = self.failures.new(cell.entry.source, self.defaults._replace(inline=True))
-        self.fail(report, failure)
-
-    def fail(self, report: Report, failure: Failure | None) -> GuardError:
-        """Show a report, with buttons if it has a failure, and return the error for its cell."""
-        if failure:
-            failure.reports.append(report)
-            self.failures.add(failure, failure.entry)
-        report.source = [line for line in report.source if line.text != cells.HEADER]
-        latest.put(report)
-        if self._pressed and failure:
-            self._pressed.replayed = report
-        else:
-            # A replay from the cell's button is shown under that button, and needs no second one.
-            entry = self.history.entry
-            by_button = bool(report.replay and entry and entry not in self.history.entries)
-            show_report(report, Buttons(self, failure, report) if failure else None, not by_button)
-        return shown_as(GuardError(report), render_traceback(report))
-
-    def passed(self, report: Report) -> None:
-        if self._pressed:
-            self._pressed.replayed = report
-        else:
-            show_passed(report)
-
-    @contextlib.contextmanager
-    def replaying_under(self, report: Report) -> Iterator[None]:
-        self._pressed = report
-        try:
-            yield
-        finally:
-            self._pressed = None
-
-    def after_cell(self) -> None:
-        """A cell, or a button's replay, has ended."""
-        history, entry = self.history, self.history.entry
-        is_news = entry and entry.error and not history.death
-        # Running a cell again clears its outputs, so each failure on a dead context has the offers.
-        is_again = entry and entry in history.entries and entry.is_failure and not entry.rolled_back
-        if entry and (is_news or is_again) and (error := health.context_error()):
-            last = entry if entry in history.entries else history.entries[-1]
-            history.death = history.death or last
-            self._announce_death(error, is_about_device(entry.message))
-        elif history.death and not health.context_error():
-            history.death = None
-        if self.started:
-            self.started.after_cell(self.defaults)
-        self.failures.notify()
-
-    def _announce_death(self, error: str, is_own_error: bool) -> None:
-        if self.started:
-            self.started.discard("The kernel's CUDA context has died.")
-        place = note("line-may-be-innocent" if is_own_error else "error-is-unrelated")
-        lost = memory.lost_with_context(self.shell.user_ns)
-        text = note("context-dead", error=error, place=place, lost=lost)
-        if sys.platform != "win32":
-            show_notice(f"{text}\n\n{note('after-dead-context')}", ("replay-history", "recover"))
-        else:
-            show_notice(text)
+            show_report(scan.scan(namespace, " ".join(asked.name) or None, asked.limit))
+        case "memory":
+            show_memory(memory.cards(namespace, started))
+        case "free":
+            show_notice(memory.free(reporter.shell, started, asked.force))
+        case "stop":
+            show_notice(started.stop() if started else note("no-worker"))
+        case "keep":
+            show_notice(reporter.session.keep(asked.force, asked.cell))
+        case "replay" | "recover" | "restore":
+            return _replay_or_recover(reporter.session, asked, reporter.defaults)
+        case _:
+            print(_status(switches, started))
+    return None
 
 
-class Buttons:
-    """What one report's buttons can do about its failure."""
+def _replay_or_recover(
+    session: Session, asked: argparse.Namespace, defaults: Options
+) -> BaseException | None:
+    from ipycudaguard.session import recovery, replay
 
-    def __init__(self, commands: Commands, failure: Failure, report: Report) -> None:
-        self._commands, self._failure, self._report = commands, failure, report
+    if asked.command == "replay":
+        return replay.by_command(session, asked, defaults)
+    if asked.command == "recover":
+        show_notice(recovery.recover(session, asked.path, asked.new, defaults))
+    else:
+        show_notice(recovery.restore(session, asked.path))
+    return None
 
-    def why_not(self, action: Action) -> str | None:
-        commands, failure, report = self._commands, self._failure, self._report
-        if commands.history.death:
-            return "The kernel's CUDA context is dead."
-        if action == "free":
-            return None if health.has_context() else "The kernel holds none of the GPU's memory."
-        if action == "scan":
-            return None if last_fault.can_scan(report) else "This failure's dataset is not at hand."
-        if sys.platform == "win32":
-            return note("needs-wsl")
-        if report.state == "passed":
-            return "The cell has passed."
-        if action == "replay":
-            again = commands.failures.has_run_again(failure)
-            return "The cell has been run again since." if again else None
-        if commands.started and commands.started.holding.of(failure):
-            return None
-        if report.state == "kept" or failure.kept:
-            return "The cell's work is in your variables already."
-        return failure.why_no_work
 
-    @property
-    def number(self) -> int:
-        return self._failure.number
+def _status(switches: dict[str, str], session: Session | None) -> str:
+    protection, *rows = switches.items()
+    checks = (("" if n else "Checks", text) for n, text in enumerate(_checks()))
+    rows = [protection, *checks, *rows, ("GPU", _gpu())]
+    rows += [("Off", f"{feature} ({why})") for feature, why in probe.unavailable.items()]
+    if session:
+        from ipycudaguard.session import status
 
-    def held(self) -> list[str]:
-        session = self._commands.started
-        return session.holding.reminders() if session else []
+        rows += status.rows(session)
+    else:
+        rows.append(("Worker", "none; the next guarded cell starts one"))
+    return "\n".join(f"{label:<11}{text}" for label, text in rows)
 
-    def replay(self, mode: ReplayMode) -> None:
-        from ipycudaguard.session.replay import CellReplay
 
-        commands = self._commands
-        with commands.shell.builtin_trap, commands.replaying_under(self._report):
-            error = CellReplay(commands.session, self._failure, mode).run()
-        if error and not isinstance(error, GuardError):
-            print(error or type(error).__name__, file=sys.stderr)
-        commands.after_cell()
+def _checks() -> Iterator[str]:
+    """The kernel's own checks. A worker's are not counted."""
+    yield f"{_launches(counters.checked)} checked in this kernel, {counters.stopped:,} stopped"
+    yield (
+        f"up to {counters.seconds:.3f} s in all, with {counters.waiting_seconds:.3f} s in "
+        f"{counters.waits:,} wait{'s' * (counters.waits != 1)} for the GPU"
+    )
+    for reason, times in counters.stepped_aside.items():
+        yield f"stepped aside for {_launches(times)}, because {reason}"
+    if counters.unprotected_graphs:
+        graphs = count(counters.unprotected_graphs, "compiled graph")
+        yield f'not protected: {graphs} with CUDA graphs, as in `mode="reduce-overhead"`'
+    for errors in counters.errors.values():
+        off = "; its rule is now off" if errors.switched_off else ""
+        yield (
+            f"stepped aside for {_launches(errors.count)}, because the check of `{errors.op}` "
+            f"failed ({errors.text}){off}"
+        )
+    if not (counters.stepped_aside or counters.errors or counters.unprotected_graphs):
+        yield "no check had to step aside"
 
-    def keep(self) -> str:
-        return self._answer(lambda: self._commands.session.keep(number=self._failure.number))
 
-    def scan(self) -> str:
-        from ipycudaguard.diagnose.dataset import scan
+def _launches(number: int) -> str:
+    return f"{number:,} launch{'es' * (number != 1)}"
 
-        return self._answer(lambda: scan.scan(self._commands.shell.user_ns, None, None) and "")
 
-    def free(self) -> str:
-        return self._answer(lambda: memory.free(self._commands.shell, self._commands.started))
-
-    def watch(self, callback: Callable[[], None]) -> None:
-        self._commands.failures.watch(callback)
-
-    def _answer(self, act: Callable[[], Any]) -> str:
-        try:
-            return str(act())
-        except GuardRefused as refusal:
-            return str(refusal)
-        finally:
-            self._commands.failures.notify()
+def _gpu() -> str:
+    if not (devices := health.devices()):
+        return "the kernel has no CUDA context"
+    if error := health.context_error():
+        return f"the kernel's context is dead ({error}); see `%cudaguard recover`"
+    cuda = sys.modules["torch"].cuda
+    # Asking about a GPU that has no context would open one.
+    device = cuda.current_device() if cuda.current_device() in devices else devices[0]
+    free, total = cuda.mem_get_info(device)
+    said = f"healthy: {cuda.get_device_name(device)}, {size(free)} of {size(total)} free"
+    if not health.has_statistics():
+        return said
+    return f"{said}, {size(cuda.memory_allocated(device))} in the kernel's tensors"

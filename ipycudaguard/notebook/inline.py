@@ -5,7 +5,7 @@ from typing import Any
 
 from ipycudaguard.children.environment import checking_children
 from ipycudaguard.children.kernel import cell_inbox
-from ipycudaguard.diagnose.checker import checking
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.diagnose.nan.watch import watching
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.kernel import cells

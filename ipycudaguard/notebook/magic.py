@@ -8,25 +8,24 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from IPython.core.error import UsageError
 from IPython.core.magic import cell_magic, line_magic, magics_class
 
 from ipycudaguard.children.kernel import cell_inbox
 from ipycudaguard.kernel.history import History, RunningCell, Source
-from ipycudaguard.kernel.options import Options
+from ipycudaguard.kernel.options import Options, ReplayMode
 from ipycudaguard.log import only_logged
 from ipycudaguard.notebook import shell_commands
-from ipycudaguard.notebook.arguments import REPLAYS, cell_parser, line_parser
 from ipycudaguard.notebook.settings import CudaGuardSettings
 from ipycudaguard.notebook.switch import Switch
 from ipycudaguard.notebook.tracker import CellTracker
 
 if TYPE_CHECKING:
     from ipycudaguard.kernel.failure import OnScreen
-    from ipycudaguard.notebook.commands import Commands
     from ipycudaguard.notebook.faults import FaultHandler
+    from ipycudaguard.notebook.reporter import Reporter
 
 _CALL = "get_ipython().run_cell_magic('cudaguard'"
 _ONE_SIGN = (
@@ -53,7 +52,7 @@ class CudaGuard(CudaGuardSettings):
         # None, or whether `%cudaguard on` guards inline.
         self.always: bool | None = None
         self._pid = os.getpid()  # A forked child may be the first to use CUDA.
-        self._commands: Commands | None = None
+        self._reporter: Reporter | None = None
         self._faults: FaultHandler | None = None
         self._rest_of_cell = contextlib.ExitStack()
         self._tracker = CellTracker(shell, self.history)
@@ -140,12 +139,14 @@ class CudaGuard(CudaGuardSettings):
         explained. After `%cudaguard off`, `%config CudaGuard.protect = True` brings that back.
         `%%cudaguard?` is the manual for guarding one cell.
         """
+        from ipycudaguard.notebook.arguments import line_parser
+
         asked = line_parser().read(line, self.command)
         if not asked.command and self.history.entry and self.history.entry.source.lacks_a_sign:
             print(_ONE_SIGN, file=sys.stderr)
         if asked.command == "on":
             if asked.worker:
-                _ = self.commands.session  # This refuses where there can be no worker.
+                _ = self.reporter.session  # This refuses where there can be no worker.
             self.protect, self.always = True, not asked.worker
             if self.always and "torch" in sys.modules and (cell := self.history.cell):
                 from ipycudaguard.notebook.inline import checking_rest
@@ -157,21 +158,23 @@ class CudaGuard(CudaGuardSettings):
             self.protect = False
             print(f"cudaguard is off. It checks {_GUARDED[None]}.")
         else:
+            from ipycudaguard.notebook.commands import perform
+
             switches = {"Protection": self._switch.describe(), "Guard": _GUARDED[self.always]}
-            _raise(lambda: self.commands.perform(asked, switches))
+            _raise(lambda: perform(self.reporter, asked, switches))
 
     def misplaced(self, line: str) -> None:
         """IPython takes `%%cudaguard` for a line magic if anything stands above it."""
         raise UsageError("`%%cudaguard` must be the cell's first line, even above any comment.")
 
     @property
-    def commands(self) -> Commands:
-        if self._commands is None:
-            from ipycudaguard.notebook.commands import Commands
+    def reporter(self) -> Reporter:
+        if self._reporter is None:
+            from ipycudaguard.notebook.reporter import Reporter
 
-            self._commands = Commands(self.shell, self.history, Options())
-        self._commands.defaults = self._options("")
-        return self._commands
+            self._reporter = Reporter(self.shell, self.history, Options())
+        self._reporter.defaults = self.default_options()
+        return self._reporter
 
     @property
     def faults(self) -> FaultHandler:
@@ -179,7 +182,7 @@ class CudaGuard(CudaGuardSettings):
             from ipycudaguard.notebook.faults import FaultHandler
 
             def show(report: Any, cell: RunningCell | None) -> None:
-                self.commands.fail_in_kernel(report, cell)
+                self.reporter.fail_in_kernel(report, cell)
 
             self._faults = FaultHandler(self.shell, self.history, show, self._pid)
         return self._faults
@@ -209,7 +212,7 @@ class CudaGuard(CudaGuardSettings):
         source = entry.source
 
         async def replay(result: Any) -> bool:
-            session, shown = self.commands.session, _on_screen(request, source.raw, entry.cell_id)
+            session, shown = self.reporter.session, _on_screen(request, source.raw, entry.cell_id)
             from ipycudaguard.session.replay import by_button
 
             _raise(lambda: by_button(session, request, shown, self._flags(source)))
@@ -218,7 +221,7 @@ class CudaGuard(CudaGuardSettings):
         async def guard(result: Any) -> bool:
             return await self._guard(source, self._flags(source), result)
 
-        if request.get("replay") in ("plain", *REPLAYS):
+        if request.get("replay") in get_args(ReplayMode):
             self._tracker.take_over(cell, replay)
             return
         if counted:
@@ -230,7 +233,7 @@ class CudaGuard(CudaGuardSettings):
     async def _guard(self, source: Source, options: Options, result: Any) -> bool:
         """Returns whether an inline cell has failed. A worker's error is raised."""
         if not options.inline:
-            _raise(lambda: self.commands.session.run(source, options))
+            _raise(lambda: self.reporter.session.run(source, options))
             return False
         from ipycudaguard.notebook import inline  # This imports torch.
 
@@ -254,8 +257,8 @@ class CudaGuard(CudaGuardSettings):
         with only_logged("The end of a cell"):
             for remark in self._switch.new_remarks(cell.entry, self.shell.user_ns):
                 _show_notice(remark)
-            if self._commands or (error is not None and _has_dead_context()):
-                self.commands.after_cell()
+            if self._reporter or (error is not None and _has_dead_context()):
+                self.reporter.after_cell()
         self._tracker.forget(cell)
 
     def knows_failure(self) -> bool:
@@ -263,7 +266,7 @@ class CudaGuard(CudaGuardSettings):
         request = self._tracker.request("ipycudaguardFailure")
         shown = _on_screen(request, request["source"], request["cell_id"])
         typed = self.shell.history_manager.input_hist_raw
-        return self.commands.failures.find_run(shown, typed) is not None
+        return self.reporter.failures.find_run(shown, typed) is not None
 
     def allow_await(self, lines: list[str]) -> list[str]:
         """The shell gives a cell an event loop only if it sees an `await`, which a magic hides."""
@@ -274,28 +277,18 @@ class CudaGuard(CudaGuardSettings):
     def close(self) -> None:
         self.unobserve_all("protect")
         self._switch.set(False)
-        if self._commands and self._commands.started:
-            self._commands.started.close()
+        if self._reporter and self._reporter.started:
+            self._reporter.started.close()
 
     def _flags(self, source: Source) -> Options:
         if source.flags is None:
-            return self._options("")._replace(inline=bool(self.always))
+            return self.default_options()._replace(inline=bool(self.always))
         return self._options(self.shell.var_expand(source.flags))
 
     def _options(self, line: str) -> Options:
-        given = {
-            k: v
-            for k, v in vars(cell_parser().read(line, self.guard_cell)).items()
-            if v is not None
-        }
-        worker_only = [
-            flag for flag in ("timeout", "lend", "blocking", "save_every") if flag in given
-        ]
-        if given.get("inline") and worker_only:
-            flag = worker_only[0].replace("_", "-")
-            cell_parser().error(f"--inline has no worker, which `{flag}` is about")
-        defaults = self.default_options()._replace(inline=self.inline and not worker_only)
-        return defaults._replace(**given)
+        from ipycudaguard.notebook.arguments import cell_options
+
+        return cell_options(line, self.default_options(), self.guard_cell)
 
 
 def _with_plain_space(lines: list[str]) -> list[str]:

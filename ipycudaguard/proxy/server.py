@@ -190,7 +190,7 @@ class ProxyServer:
     def _start_checks(self) -> None:
         """A bad launch in the kernel would kill the context that the worker is there to spare."""
         if self.checks and self._checking is None and "torch" in sys.modules:
-            from ipycudaguard.diagnose.checker import checking
+            from ipycudaguard.diagnose.checking import checking
 
             checks = checking(Scope(self.table.namespace, ""), remembers=False)
             checks.requested, self._checking = False, ExitStack()

@@ -26,11 +26,11 @@ KINDS = frozenset(
 LOCATIONS = {
     "checks.demand:Demand": "rules.requirement:Requirement",
     "checks.wrapping:Fault": "rules.launch:Fault",
-    "diagnose.decorator:decorated": "diagnose.decorator:decorated",
+    "diagnose.decorator:decorated": "diagnose.checking:decorated",
     "diagnose.frames:Place": "diagnose.frames:FrameCopy",
     "diagnose.guard:StoppedLaunch": "diagnose.checker:StoppedLaunch",
     "diagnose.guard:_PerFault": "diagnose.checker:_PerFault",
-    "diagnose.guard:checking": "diagnose.checker:checking",
+    "diagnose.guard:checking": "diagnose.checking:checking",
     "diagnose.nan.watch:watching": "diagnose.nan.watch:watching",
     "diagnose.scope:Scope": "diagnose.scope:Scope",
     "diagnose.stopped:Scene": "diagnose.launch_report:FaultContext",

@@ -14,7 +14,8 @@ from ipycudaguard.cell_files import FINISHED, RanCell
 from ipycudaguard.children.cell import sort_out
 from ipycudaguard.children.environment import checking_children
 from ipycudaguard.diagnose import errors, everyday, health
-from ipycudaguard.diagnose.checker import StoppedLaunch, checking, find_report, observers
+from ipycudaguard.diagnose.checker import StoppedLaunch, find_report, observers
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.diagnose.dataset import last_fault
 from ipycudaguard.diagnose.exceptions import (
     first_line,

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from ipycudaguard.diagnose.checker import checking, find_report
+from ipycudaguard.diagnose.checker import find_report
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.trace import tracing
 from ipycudaguard.report import Report

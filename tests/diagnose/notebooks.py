@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ipycudaguard.diagnose.checker import checking, find_report
+from ipycudaguard.diagnose.checker import find_report
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.diagnose.scope import Scope
 
 PRELUDE = """

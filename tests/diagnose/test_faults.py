@@ -5,7 +5,7 @@ import math
 import pytest
 
 from diagnose.cells import CASES, DEVICE, Cell, fault, prepared
-from ipycudaguard.diagnose.checker import checking
+from ipycudaguard.diagnose.checking import checking
 
 STOPPED = [c for c in CASES if "origin" in c and (DEVICE == "cpu" or not c.get("cpu_only"))]
 each_case = pytest.mark.parametrize("case", STOPPED, ids=lambda case: case["id"])

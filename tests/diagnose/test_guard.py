@@ -13,7 +13,8 @@ import torch
 
 from diagnose.cells import DEVICE, Cell, cpu_only, fault, prepared
 from ipycudaguard.diagnose import checker
-from ipycudaguard.diagnose.checker import checking, find_report
+from ipycudaguard.diagnose.checker import find_report
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.report import GuardError, latest
 
 SETUP = "table, bad = torch.ones(4, 3, device=device), tensor([1, 4])\n"

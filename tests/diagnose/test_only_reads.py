@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from diagnose.cells import DEVICE, Cell, fault, prepared
-from ipycudaguard.diagnose.checker import checking, find_report
+from ipycudaguard.diagnose.checker import find_report
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.diagnose.memory.explain import explain
 
 # Every class here logs each use of itself and of its instances.

@@ -8,7 +8,7 @@ import torch
 
 import gpu
 from diagnose.cells import DEVICE, cpu_only
-from ipycudaguard.diagnose.checker import checking
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.report import GuardError
 from ipycudaguard.rules.launch import targets
 from ipycudaguard.rules.ops import RULES, UNCHECKED

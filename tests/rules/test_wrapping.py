@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from diagnose import forks
 from diagnose.cells import DEVICE, cpu_only
-from ipycudaguard.diagnose.checker import checking
+from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.report import GuardError
 from ipycudaguard.rules.launch import targets, targets_of
 from ipycudaguard.rules.ops import RULES
