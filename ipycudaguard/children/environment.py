@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ipycudaguard.children.identity import VARIABLE, Process
-from ipycudaguard.children.startup import watch_forks
+from ipycudaguard.children.startup import send_forks_to
 
 _SITE = str(Path(__file__).with_name("site"))
 
@@ -26,8 +26,7 @@ def checking_children(folder: str) -> Iterator[None]:
     """Every Python process that the block starts or forks reports to `folder`."""
     ours, before = for_inbox(folder), (Process.inbox, os.environ.get(VARIABLE))
     os.environ.update(ours)
-    Process.inbox = folder
-    watch_forks()
+    send_forks_to(folder)
     try:
         yield
     finally:

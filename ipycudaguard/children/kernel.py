@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-from ipycudaguard.children.identity import Process
 from ipycudaguard.log import only_logged
 
 
@@ -24,10 +23,10 @@ class _CellInbox:
         self._listener = os.getpid()
 
     def open(self) -> str:
-        from ipycudaguard.children.startup import watch_forks
+        from ipycudaguard.children.startup import send_forks_to
 
-        watch_forks()
-        self._folder = Process.inbox = self._folder or tempfile.mkdtemp(prefix="ipycudaguard-")
+        self._folder = self._folder or tempfile.mkdtemp(prefix="ipycudaguard-")
+        send_forks_to(self._folder)
         return self._folder
 
     def close(self, read: Callable[[str], None]) -> None:
@@ -35,7 +34,9 @@ class _CellInbox:
         folder, self._folder, self._listener = self._folder, None, None
         if folder is None:
             return
-        Process.inbox = None
+        from ipycudaguard.children.startup import send_forks_to
+
+        send_forks_to(None)
         try:
             if os.path.isdir(folder) and os.listdir(folder):
                 read(folder)

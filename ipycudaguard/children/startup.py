@@ -31,8 +31,9 @@ def start() -> None:
     _after_import(_CHECKER, _observe_faults)
 
 
-def watch_forks() -> None:
+def send_forks_to(inbox: str | None) -> None:
     """For a kernel or a worker, whose forks inherit its checks."""
+    Process.inbox = inbox
     if not Process.watches_forks and sys.platform != "win32":
         Process.watches_forks = True
         os.register_at_fork(after_in_child=_after_fork)

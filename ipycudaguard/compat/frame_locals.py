@@ -20,14 +20,3 @@ def frame_locals(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return variables
-
-
-def unbind(frame: FrameType, names: list[str]) -> None:
-    """Set some variables of a function that has ended to None."""
-    import ctypes
-
-    # A closure that is still in use may share a cell with the function.
-    shared = {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
-    frame.f_locals.update({name: None for name in names if name not in shared})
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

@@ -2,36 +2,23 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.compat.probe import private
 
-_FEATURE = "protecting compiled code"
 _PASS = "post_grad_custom_post_pass"
 
 
-@private(_FEATURE, nullcontext())
-def around_compiling(make_pass: Callable[[Any, bool], Any]) -> AbstractContextManager[None]:
+@private("protecting compiled code", None)
+def with_pass(backend: Any, graph: Any, make_pass: Callable[[Any, bool], Any]) -> Any:
     """`make_pass` gets Dynamo's graph and whether CUDA graphs are on, and may return a pass.
 
     The pass is an option of that one compilation. So its backward graph gets it too, whenever that
     is compiled, and `torch.export` and AOTInductor never do.
     """
-
-    def compile_graph(usual: Any, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(backend) is torch._TorchCompileInductorWrapper:
-            backend = _with_pass(backend, graph, make_pass) or backend
-        return usual(backend, graph, *args, **kwargs)
-
-    return wrapped_method(torch._TorchCompileInductorWrapper, "__call__", compile_graph)
-
-
-@private(_FEATURE, None)
-def _with_pass(backend: Any, graph: Any, make_pass: Callable[[Any, bool], Any]) -> Any:
     from torch._functorch import config as autograd
     from torch._inductor import config, custom_graph_pass
 

@@ -1,19 +1,15 @@
 """What surrounds a fault: its line, module, loop variables and operands. Reads no values."""
 
-import itertools
-import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn import Module
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from ipycudaguard.compat import bare
 from ipycudaguard.diagnose import syntax
-from ipycudaguard.diagnose.frames import FrameCopy, cell_frame, locate
-from ipycudaguard.diagnose.names import Names, children, innermost_module
+from ipycudaguard.diagnose.frames import FrameCopy, locate
+from ipycudaguard.diagnose.names import Names, innermost_module
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.introspection import (
     MISSING,
@@ -21,7 +17,6 @@ from ipycudaguard.introspection import (
     existing_file,
     is_a,
     is_exactly,
-    items,
     name_of,
 )
 from ipycudaguard.report import Operand, Report
@@ -31,7 +26,6 @@ MOST_OPERANDS = 24
 _MOST_TEXT = 60
 _SCALARS = (bool, int, float, str, type(None))
 _LAZY = (UninitializedParameter, UninitializedBuffer)
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 
 def add_context(report: Report, stack: list[FrameCopy], scope: Scope) -> Names:
@@ -81,49 +75,3 @@ def operand(name: str, value: Any) -> Operand:
         if is_a(value, base):
             summary = count(base.__len__(value), "character" if base is str else "item")
     return Operand(name, type=kind, summary=summary)
-
-
-class LineValue(NamedTuple):
-    """A value that a failed line uses. `function` is empty where the name alone finds it."""
-
-    name: str
-    function: str
-    value: Any
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} in {self.function}" if self.function else self.name
-
-
-def line_values(
-    stack: list[FrameCopy], scope: Scope, names: Names, tensors_only: bool
-) -> list[LineValue]:
-    """Those of the cell's line, then of the innermost line of the user's, then of the innermost."""
-    main = cell_frame(stack, scope)
-    inner = next((place for place in reversed(stack) if place.user), None)
-    found: dict[str, LineValue] = {}
-    listed: set[int] = set()
-    for place in {id(p): p for p in (main, inner, *stack[-1:]) if p}.values():
-        for name, value in itertools.chain.from_iterable(map(_opened, syntax.operands(place))):
-            tensor = is_a(value, Tensor)
-            if not tensor and (tensors_only or not place.user or is_a(value, (Module, *_CODE))):
-                continue
-            entry = LineValue(name, "", value)
-            if place is not main:
-                if tensor and id(value) in listed and not name.endswith("]"):
-                    continue
-                known = (tensor and names.of(value)) or ""
-                function = "" if "." in known else place.function
-                entry = LineValue(name if function else known, function, value)
-            listed.add(id(value))
-            found.setdefault(entry.label, entry)
-    return list(found.values())[:MOST_OPERANDS]
-
-
-def _opened(pair: tuple[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A value, and the tensors directly inside it if it is a batch or a layer."""
-    name, value = pair
-    yield name, value
-    if is_a(items(value), (dict, list, tuple, Module)):
-        inside = ((name + step, child) for step, child in children(value) if is_a(child, Tensor))
-        yield from itertools.islice(inside, 8)

@@ -11,14 +11,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ipycudaguard.cell_files import cell_number
-from ipycudaguard.diagnose import frames, syntax
+from ipycudaguard.diagnose import syntax
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.introspection import running_shell
-from ipycudaguard.report import Frame, Report
 
-_REWRITTEN = "get_ipython()"
-# What `%%time`, `%%timeit` and a worker's `%%capture` call the file of their body.
-_MAGIC_BODIES = ("<timed ", "<magic-timeit>", "<ipython-input-")
+REWRITTEN = "get_ipython()"
 
 
 class MagicCall(NamedTuple):
@@ -38,39 +35,11 @@ def renumbered(stack: list[FrameCopy]) -> list[FrameCopy]:
     for place in stack:
         if place.user:
             in_body = _in_body(place, *caller, shell) if caller else None
-            place = in_body or _in_cell(place, shell) or place
+            place = in_body or in_cell(place, shell) or place
             if call := magic_call(place):
                 caller = place, call
         found.append(place)
     return found
-
-
-def show_as_typed(report: Report, file: str, typed: list[str], body_offset: int | None) -> None:
-    """Correct a worker's report, since only the kernel knows what was typed in each cell.
-
-    `file` is the failed cell's. If a cell magic runs its code, that many lines lie above the code.
-    """
-    shell = running_shell()
-    for frame in [*report.stack, *(step.frame for step in report.trace if step.frame)]:
-        _retype(frame, file, typed, body_offset, shell)
-    line = next((frame.line for frame in reversed(report.stack) if frame.file == file), None)
-    if line and line != report.line:
-        report.line = line
-        report.source = frames.source_lines(FrameCopy(file, line, "", True, typed=typed))
-    for shown in report.source:
-        if _REWRITTEN in shown.text and _REWRITTEN not in "".join(typed[shown.number - 1 :][:1]):
-            shown.text, shown.span = "".join(typed[shown.number - 1 :][:1]).rstrip(), None
-
-
-def _retype(frame: Frame, file: str, typed: list[str], body_offset: int | None, shell: Any) -> None:
-    top_level = frame.function == "<module>" and cell_number(frame.file) is None
-    if body_offset is not None and top_level and frame.file.startswith(_MAGIC_BODIES):
-        frame.file, frame.line = file, frame.line + body_offset
-    place = FrameCopy(frame.file, frame.line, frame.function, frame.user, typed=typed)
-    if frame.file == file:
-        frame.source = place.frame().source
-    elif moved := _in_cell(dataclasses.replace(place, typed=None), shell):
-        frame.line, frame.source = moved.line, moved.frame().source
 
 
 def magic_call(place: FrameCopy) -> MagicCall | None:
@@ -84,7 +53,7 @@ def magic_call(place: FrameCopy) -> MagicCall | None:
     return None
 
 
-def _in_cell(place: FrameCopy, shell: Any) -> FrameCopy | None:
+def in_cell(place: FrameCopy, shell: Any) -> FrameCopy | None:
     number = cell_number(place.file)
     if number is None:
         return None
@@ -144,7 +113,7 @@ def typed_lines(code: list[str], typed: list[str]) -> list[int] | None:
         at += 1
         if text.endswith(line.strip()) and bool(text) == bool(line.strip()):
             continue
-        if _REWRITTEN not in line or not _is_rewritten(text, line):
+        if REWRITTEN not in line or not _is_rewritten(text, line):
             return None
         if text.lstrip().startswith("%%"):
             at = len(typed)

@@ -1,7 +1,6 @@
 """What the code around a fault computes, as far as that can be told without running any of it."""
 
 import ast
-import copy
 import operator
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ipycudaguard.compat import bare
 from ipycudaguard.diagnose.frames import FrameCopy
-from ipycudaguard.diagnose.syntax import around, evaluate, mentioned, statement, tree
+from ipycudaguard.diagnose.syntax import around, evaluate, tree
 from ipycudaguard.introspection import is_a, is_exactly
 
 _ARITHMETIC: dict[type, Any] = {
@@ -17,44 +16,6 @@ _ARITHMETIC: dict[type, Any] = {
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
 }
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-
-
-def _function(place: FrameCopy) -> ast.AST:
-    found = [node for node in around(tree(place), place.line) if isinstance(node, _FUNCTIONS)]
-    return found[-1] if found and place.function != "<module>" else tree(place)
-
-
-def leading_to(place: FrameCopy) -> list[ast.AST]:
-    """The running statement, and the earlier ones of its function that wrote what it reads."""
-    found, wanted = statement(place), set(mentioned(place)) - {"self"}
-    pending, earlier = list(ast.iter_child_nodes(_function(place))), []
-    while pending:
-        node = pending.pop()
-        if isinstance(node, (ast.Assign, ast.AugAssign, ast.Expr)) and node.lineno <= place.line:
-            earlier.append(node)
-        elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
-            pending += ast.iter_child_nodes(node)
-    for node in sorted(earlier, key=lambda n: (n.lineno, n.col_offset), reverse=True):
-        if written := wanted & _written_by(node):
-            found.append(node)
-            replaces = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
-            wanted -= written if replaces else set()
-            wanted |= {n.id for n in ast.walk(node.value) if isinstance(n, ast.Name)} - {"self"}
-    return found
-
-
-def _written_by(node: ast.Assign | ast.AugAssign | ast.Expr) -> set[str]:
-    targets: list[Any] = []
-    match node:
-        case ast.Assign():
-            targets = [p for t in node.targets for p in getattr(t, "elts", [t])]
-        case ast.AugAssign(target):
-            targets = [target]
-        case ast.Expr(ast.Call(ast.Attribute(target, method))) if method.endswith("_"):
-            targets = [target]
-    names = (t.value if isinstance(t, ast.Subscript) else t for t in targets)
-    return {name.id for name in names if isinstance(name, ast.Name)}
 
 
 def number(node: ast.AST, place: FrameCopy) -> float | None:
@@ -113,15 +74,3 @@ def subject(place: FrameCopy) -> str:
         if isinstance(node, ast.Assign):
             return ast.unparse(node.targets[0])
     return place.text(place.line).strip()[:60]
-
-
-def with_replaced(node: ast.AST, part: ast.AST, code: str) -> str:
-    new = ast.parse(code, mode="eval").body
-    return ast.unparse(copy.deepcopy(node, {id(part): new}))
-
-
-def with_keyword(call: ast.Call, name: str, value: int) -> str:
-    others = [keyword for keyword in call.keywords if keyword.arg != name]
-    return ast.unparse(
-        ast.Call(call.func, call.args, [*others, ast.keyword(name, ast.Constant(value))])
-    )

@@ -3,7 +3,6 @@
 import itertools
 import linecache
 import os
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -56,11 +55,11 @@ class FrameCopy:
         return "".join(self.typed[number - 1 : number]).rstrip()
 
     def frame(self) -> Frame:
-        source = _cut(self.text(self.line).strip())
+        source = shortened(self.text(self.line).strip())
         return Frame(self.file, self.line, self.function, source, self.user)
 
 
-def _cut(line: str) -> str:
+def shortened(line: str) -> str:
     return line if len(line) <= _MOST_COLUMNS else line[:_MOST_COLUMNS] + "…"
 
 
@@ -161,16 +160,6 @@ def from_the_cell(stack: list[FrameCopy], scope: Scope) -> list[FrameCopy]:
     return stack[next(itertools.chain(in_cell, in_scope, by_user), len(stack)) :]
 
 
-def quoted_in(message: str) -> list[Frame]:
-    """The frames of a loader's worker or of a replica, whose error PyTorch passes on as text."""
-    found = re.findall(r'File "(.+)", line (\d+), in (.+)\n(?:    (.*))?', message)
-    return [
-        Frame(file, int(line), function, _cut(source), not is_library(file))
-        for file, line, function, source in found
-        if not is_ours(file)
-    ]
-
-
 def cell_frame(stack: list[FrameCopy], scope: Scope) -> FrameCopy | None:
     """The innermost frame of the failed cell."""
     for place in reversed(stack):
@@ -198,7 +187,7 @@ def source_lines(place: FrameCopy) -> list[SourceLine]:
     for number in numbers:
         text = place.text(number)
         if text or (lines and number <= place.line):
-            lines.append(SourceLine(number, _cut(text), _marked(place, number)))
+            lines.append(SourceLine(number, shortened(text), _marked(place, number)))
     return lines
 
 

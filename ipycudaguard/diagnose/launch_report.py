@@ -6,14 +6,14 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ipycudaguard.compat import bare
-from ipycudaguard.compat.batches import Batch
 from ipycudaguard.compat.loaders import recent_batches
-from ipycudaguard.diagnose import editor, expressions, user_tensor, values
+from ipycudaguard.diagnose import editor, syntax, user_tensor, values
 from ipycudaguard.diagnose.advice import optional
 from ipycudaguard.diagnose.context import MOST_OPERANDS, add_context, operand
 from ipycudaguard.diagnose.dataset import inquiry
@@ -28,6 +28,9 @@ from ipycudaguard.report.messages import note
 from ipycudaguard.rules.launch import Fault
 from ipycudaguard.rules.requirement import Requirement
 
+if TYPE_CHECKING:
+    from ipycudaguard.compat.batches import Batch
+
 
 @dataclass
 class FaultContext:
@@ -41,7 +44,7 @@ class FaultContext:
     sequence_nr: int | None = None  # and its number, by which a trace finds the forward line
     thread: str | None = None  # its name, unless it is the one that runs the cell
     # These are taken at the fault, since a loop drops its iterator as the error leaves it.
-    batches: list[Batch] = dataclasses.field(default_factory=recent_batches)
+    batches: "list[Batch]" = dataclasses.field(default_factory=recent_batches)
 
 
 def explain(context: FaultContext) -> Report:
@@ -101,7 +104,7 @@ def explain(context: FaultContext) -> Report:
 def _users_reshape(stack: list[FrameCopy]) -> bool:
     """Whether an operand's extra axes can be the user's doing, and not a library's."""
     place = next((place for place in reversed(stack) if place.user), None)
-    code = " ".join(map(ast.unparse, expressions.leading_to(place))) if place else ""
+    code = " ".join(map(ast.unparse, syntax.leading_to(place))) if place else ""
     return bool(re.search(r"unsqueeze|expand|None|\.(view|reshape)\(", code))
 
 

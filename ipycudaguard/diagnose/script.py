@@ -1,13 +1,16 @@
 """Tells of a fault where no report can be shown: in a script's traceback, or in a forked child."""
 
+import ast
+import builtins
 import itertools
 import os
 import sys
 
 from torch.utils.data import get_worker_info
 
-from ipycudaguard.diagnose import syntax
 from ipycudaguard.diagnose.frames import FrameCopy
+from ipycudaguard.diagnose.syntax import around, covers, evaluate, tree
+from ipycudaguard.introspection import MISSING, bases_of
 from ipycudaguard.report import Report
 from ipycudaguard.report.traceback import details
 
@@ -21,7 +24,7 @@ def may_be_lost(error: BaseException, stack: list[FrameCopy]) -> bool:
         return False
     # The frames above the fork are copies of the parent's, and the child never returns to them.
     own = itertools.takewhile(lambda place: not place.function.endswith("._bootstrap"), stack[::-1])
-    return not any(place.user and syntax.handles(place, error) for place in own)
+    return not any(place.user and handles(place, error) for place in own)
 
 
 def write_to_stderr(report: Report) -> None:
@@ -33,3 +36,23 @@ def write_to_stderr(report: Report) -> None:
     # One write keeps the lines of several ranks apart.
     sys.stderr.write("\n".join([*lines, *details(report), ""]))
     sys.stderr.flush()
+
+
+def handles(place: FrameCopy, error: BaseException) -> bool:
+    """Whether the frame's line is in a `try` that will catch `error` and raise nothing further."""
+    for node in around(tree(place), place.line):
+        if isinstance(node, ast.Try) and any(covers(step, place.line) for step in node.body):
+            matching = (h for h in node.handlers if h.type is None or _names(h.type, place, error))
+            handler = next(matching, None)
+            if handler and not any(isinstance(step, ast.Raise) for step in ast.walk(handler)):
+                return True
+    return False
+
+
+def _names(node: ast.AST, place: FrameCopy, error: BaseException) -> bool:
+    if isinstance(node, ast.Tuple):
+        return any(_names(part, place, error) for part in node.elts)
+    kind = evaluate(node, place)
+    if kind is MISSING and isinstance(node, ast.Name):
+        kind = getattr(builtins, node.id, None)
+    return any(kind is base for base in bases_of(type(error)))

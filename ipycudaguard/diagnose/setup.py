@@ -5,9 +5,10 @@ import re
 import sys
 
 from ipycudaguard.diagnose import editor, exceptions, frames
+from ipycudaguard.diagnose.frames import is_library, is_ours, shortened
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.introspection import is_a
-from ipycudaguard.report import Hint, Origin, Report
+from ipycudaguard.report import Frame, Hint, Origin, Report
 from ipycudaguard.report.messages import hint, note
 
 _IN_FORK = "Cannot re-initialize CUDA in forked|in DataLoader worker(?s:.*)initialization error"
@@ -44,7 +45,7 @@ def explain(error: BaseException, scope: Scope) -> Report | None:
     report.message = said.rpartition(f"\n{type(error).__name__}: ")[2].partition("\n")[0]
     stack = editor.renumbered(frames.places(frames.with_magics(error, scope.namespace), scope))
     frames.locate(report, stack, scope)
-    quoted = frames.quoted_in(said)
+    quoted = quoted_in(said)
     report.stack += quoted
     report.origins = [Origin("value", frame) for frame in quoted if frame.user][-1:]
     return report
@@ -83,3 +84,13 @@ def _no_kernels() -> Finding:
     if own in built:
         return note("setup/extension", gpu=gpu, own=own), hint("rebuild-extension")
     return note("setup/no-kernels", gpu=gpu, own=own, built=", ".join(built)), hint("other-build")
+
+
+def quoted_in(message: str) -> list[Frame]:
+    """The frames of a loader's worker or of a replica, whose error PyTorch passes on as text."""
+    found = re.findall(r'File "(.+)", line (\d+), in (.+)\n(?:    (.*))?', message)
+    return [
+        Frame(file, int(line), function, shortened(source), not is_library(file))
+        for file, line, function, source in found
+        if not is_ours(file)
+    ]

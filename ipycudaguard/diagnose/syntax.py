@@ -1,7 +1,6 @@
 """What the source says about a frame: the expressions on its line, and the loops around it."""
 
 import ast
-import builtins
 import contextlib
 import functools
 import re
@@ -14,7 +13,6 @@ from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.introspection import (
     MISSING,
     attributes,
-    bases_of,
     class_member,
     is_a,
     is_exactly,
@@ -22,8 +20,8 @@ from ipycudaguard.introspection import (
 )
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_QUOTED_KEY = re.compile(r"""\['([^'"]*)'\]""")
 _MAGIC_LINE = re.compile(r"^([ \t]*)(?:\w+ *= *)?(?:%%?[A-Za-z]|![^=]).*$", re.MULTILINE)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @functools.lru_cache(maxsize=8)
@@ -46,14 +44,14 @@ def has_literal(place: FrameCopy, text: str) -> bool:
     return any(isinstance(n, ast.Constant) and n.value == text for n in ast.walk(tree(place)))
 
 
-def _covers(node: Any, line: int) -> bool:
+def covers(node: Any, line: int) -> bool:
     return bool(node.lineno <= line <= node.end_lineno)
 
 
 def around(node: ast.AST, line: int) -> Iterator[ast.AST]:
     """The nodes that cover `line`, outermost first."""
     for child in ast.iter_child_nodes(node):
-        if not hasattr(child, "lineno") or _covers(child, line):
+        if not hasattr(child, "lineno") or covers(child, line):
             yield child
             yield from around(child, line)
 
@@ -93,31 +91,6 @@ def mentioned(place: FrameCopy) -> list[str]:
     return list(dict.fromkeys(node.id for node in nodes))
 
 
-def operands(place: FrameCopy) -> Iterator[tuple[str, Any]]:
-    """The statement's variables, attributes and items that can be read without running code."""
-
-    for part in statement(place):
-        if isinstance(part, ast.Name) and _is_augmented(part, place):
-            part = ast.Name(part.id, ast.Load())
-        yield from operands_in(part, place)
-
-
-def operands_in(node: ast.AST, place: FrameCopy) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-        return
-    value = evaluate(node, place)
-    if value is not MISSING and not isinstance(node, ast.Constant):
-        yield _QUOTED_KEY.sub(r'["\1"]', ast.unparse(node)), value
-        return
-    for child in ast.iter_child_nodes(node):
-        yield from operands_in(child, place)
-
-
-def _is_augmented(target: ast.Name, place: FrameCopy) -> bool:
-    nodes = around(tree(place), place.line)
-    return any(isinstance(node, ast.AugAssign) and node.target is target for node in nodes)
-
-
 def evaluate(node: ast.AST, place: FrameCopy) -> Any:
     if isinstance(node, ast.Constant):
         return node.value
@@ -155,26 +128,6 @@ def attribute(owner: Any, name: str) -> Any:
     return MISSING
 
 
-def handles(place: FrameCopy, error: BaseException) -> bool:
-    """Whether the frame's line is in a `try` that will catch `error` and raise nothing further."""
-    for node in around(tree(place), place.line):
-        if isinstance(node, ast.Try) and any(_covers(step, place.line) for step in node.body):
-            matching = (h for h in node.handlers if h.type is None or _names(h.type, place, error))
-            handler = next(matching, None)
-            if handler and not any(isinstance(step, ast.Raise) for step in ast.walk(handler)):
-                return True
-    return False
-
-
-def _names(node: ast.AST, place: FrameCopy, error: BaseException) -> bool:
-    if isinstance(node, ast.Tuple):
-        return any(_names(part, place, error) for part in node.elts)
-    kind = evaluate(node, place)
-    if kind is MISSING and isinstance(node, ast.Name):
-        kind = getattr(builtins, node.id, None)
-    return any(kind is base for base in bases_of(type(error)))
-
-
 def loop_names(place: FrameCopy) -> list[str]:
     """The variables of the loops that the frame is in, outermost first."""
     targets: list[ast.AST] = []
@@ -205,3 +158,40 @@ def _in_comprehension(node: Any, place: FrameCopy) -> bool:
         return False
     start, end = (place.span[0], place.span[2]), (place.span[1], place.span[3])
     return (node.lineno, node.col_offset) < start and end < (node.end_lineno, node.end_col_offset)
+
+
+def _function(place: FrameCopy) -> ast.AST:
+    found = [node for node in around(tree(place), place.line) if isinstance(node, _FUNCTIONS)]
+    return found[-1] if found and place.function != "<module>" else tree(place)
+
+
+def leading_to(place: FrameCopy) -> list[ast.AST]:
+    """The running statement, and the earlier ones of its function that wrote what it reads."""
+    found, wanted = statement(place), set(mentioned(place)) - {"self"}
+    pending, earlier = list(ast.iter_child_nodes(_function(place))), []
+    while pending:
+        node = pending.pop()
+        if isinstance(node, (ast.Assign, ast.AugAssign, ast.Expr)) and node.lineno <= place.line:
+            earlier.append(node)
+        elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            pending += ast.iter_child_nodes(node)
+    for node in sorted(earlier, key=lambda n: (n.lineno, n.col_offset), reverse=True):
+        if written := wanted & _written_by(node):
+            found.append(node)
+            replaces = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
+            wanted -= written if replaces else set()
+            wanted |= {n.id for n in ast.walk(node.value) if isinstance(n, ast.Name)} - {"self"}
+    return found
+
+
+def _written_by(node: ast.Assign | ast.AugAssign | ast.Expr) -> set[str]:
+    targets: list[Any] = []
+    match node:
+        case ast.Assign():
+            targets = [p for t in node.targets for p in getattr(t, "elts", [t])]
+        case ast.AugAssign(target):
+            targets = [target]
+        case ast.Expr(ast.Call(ast.Attribute(target, method))) if method.endswith("_"):
+            targets = [target]
+    names = (t.value if isinstance(t, ast.Subscript) else t for t in targets)
+    return {name.id for name in names if isinstance(name, ast.Name)}

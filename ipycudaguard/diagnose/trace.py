@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipycudaguard.compat import pytorch
+from ipycudaguard.compat import inspection, pytorch
 from ipycudaguard.diagnose import checker, editor, frames, user_tensor, values
-from ipycudaguard.diagnose.context import MOST_OPERANDS, add_context, line_values, operand
+from ipycudaguard.diagnose.context import MOST_OPERANDS, add_context, operand
+from ipycudaguard.diagnose.errors import line_values
 from ipycudaguard.diagnose.health import fatal_error
-from ipycudaguard.diagnose.hints.sources import from_trace
 from ipycudaguard.diagnose.launch_report import FaultContext
 from ipycudaguard.diagnose.lineage import MOST_OPS, Input, Lineage, Node, Site, layout_of
 from ipycudaguard.diagnose.names import Names
 from ipycudaguard.diagnose.scope import Scope
-from ipycudaguard.report import Number, Report, Step
+from ipycudaguard.report import Hint, Number, Report, Step
 from ipycudaguard.report.messages import REPLAY_TRACE, drop_fix, hint, note
 from ipycudaguard.rules.requirement import Requirement
 from ipycudaguard.rules.rule import INDEX_TYPES
@@ -32,6 +32,7 @@ from ipycudaguard.rules.wrapping import unchecked
 _VAGUE = ("nan", "nan-cast", "too-few-classes")
 _UNINITIALISED = ("empty", "new_empty", "resize")
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_"})
+_DEVIATIONS = ("std", "var", "std_mean", "var_mean")
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def tracing(
     trace = Trace(scope, stop_before, running)
     checker.observers.append(trace.observe)
     try:
-        with pytorch.intercepting_ops(trace.launch):
+        with inspection.intercepting_ops(trace.launch):
             yield trace
     except Exception as error:
         trace.recall(error)
@@ -150,7 +151,7 @@ class Trace:
             caller = _caller_of_apply()
             site = self._site(caller) if caller else None
         if site:
-            self._forward_sites.setdefault(pytorch.latest_node_number(), site)
+            self._forward_sites.setdefault(inspection.latest_node_number(), site)
             if len(self._forward_sites) > MOST_OPS:
                 self._forward_sites.popitem(last=False)
 
@@ -253,7 +254,7 @@ class Trace:
 
 def _caller_of_apply() -> FrameType | None:
     """The frame that applied the custom Function whose `forward` is running, if one is."""
-    if not pytorch.in_function_apply():
+    if not inspection.in_function_apply():
         return None
     for frame, _, _ in reversed(frames.of_thread(sys._getframe())):
         if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
@@ -271,3 +272,14 @@ def _aliases(tensor: Tensor, given: dict[str, Any]) -> bool:
     others = (other for value in given.values() for other in _tensors(value))
     storages = (other.untyped_storage() for other in others if values.has_values(other))
     return values.has_values(tensor) and any(s is tensor.untyped_storage() for s in storages)
+
+
+def from_trace(report: Report, origin: Step) -> Hint | None:
+    """What the op that first made the bad value says about the cause."""
+    op, line = (origin.op or "").strip("_"), origin.frame.source if origin.frame else ""
+    if op.startswith("upsample_") and "nearest" not in op and report.kind == "index":
+        return hint("smooth-mask/traced", op=op)
+    if not op or op == "lift_fresh" or not {"nan", "inf", "-inf"} & set(origin.seen or ()):
+        return None
+    code = "nan-origin/deviation" if op in _DEVIATIONS else "nan-origin"
+    return hint(code, op=op, line=line.replace("`", "'"), made=origin.text)

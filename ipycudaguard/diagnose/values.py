@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ipycudaguard.compat import bare, pytorch
 from ipycudaguard.diagnose.context import dtype_name
+from ipycudaguard.introspection import is_a
 from ipycudaguard.report import Example, Histogram, Number, Offender, Window
 from ipycudaguard.rules.reading import extremes, read
 from ipycudaguard.rules.requirement import Requirement, chunks
@@ -24,6 +25,7 @@ _MOST_BAD_VALUES = 8
 _MOST_COUNTED = 256  # distinct bad values
 _BINS = 32
 _ROWS, _COLUMNS = 5, 9
+MOST_VALUES = 1 << 24
 
 
 def number(value: float) -> Number:
@@ -233,3 +235,15 @@ def _example(requirement: Requirement, flat: int) -> Example:
     rows = [[number(value) for value in row] for row in np.atleast_2d(values).tolist()]
     window = Window(origin, rows, np.atleast_2d(wrong).tolist())
     return Example(position, number(requirement.tensor[tuple(position)].item()), window)
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A field as 64-bit numbers. It is empty if the field has none, or too many to compare."""
+    if is_a(value, Tensor):
+        tensor = bare.plain(value)
+        readable = has_values(tensor) and tensor.numel() <= MOST_VALUES
+        return on_host(tensor) if readable else np.empty(0)
+    array = bare.array(value) if is_a(value, np.ndarray) else np.asarray(value)
+    if array.dtype.kind not in "biuf" or array.size > MOST_VALUES:
+        return np.empty(0)
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)

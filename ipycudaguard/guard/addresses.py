@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from ipycudaguard.compat import pytorch, references
+from ipycudaguard.compat import inspection, pytorch, references
 from ipycudaguard.introspection import is_a
 from ipycudaguard.proxy.server import user_threads
 from ipycudaguard.report.messages import note
@@ -25,7 +25,7 @@ def live_objects() -> list[Any]:
 
 def live_tensors(objects: list[Any]) -> list[Any]:
     tensors = (value for value in objects if is_a(value, sys.modules["torch"].Tensor))
-    return [t for t in tensors if pytorch.has_storage(t) and not pytorch.is_wrapped(t)]
+    return [t for t in tensors if inspection.has_storage(t) and not pytorch.is_wrapped(t)]
 
 
 def obstacle(storages: dict[str, list[Any]]) -> str | None:
@@ -78,7 +78,7 @@ def _with_native_holders(tensors: list[Any]) -> tuple[list[Any], Counter[int]]:
             if node is not None and node not in nodes:
                 nodes.add(node)
                 graph += [earlier for earlier, _ in node.next_functions]
-                held += pytorch.saved_tensors(node)
+                held += inspection.saved_tensors(node)
         for other in live_tensors(held):
             holders[id(other)] += 1
             if id(other) not in known:

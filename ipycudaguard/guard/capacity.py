@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 
 from ipycudaguard.compat import driver
-from ipycudaguard.diagnose.health import has_context, reserved
+from ipycudaguard.diagnose.health import has_context
+from ipycudaguard.diagnose.memory.statistics import reserved
 from ipycudaguard.guard import addresses
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.memory import size

@@ -2,21 +2,21 @@
 
 import threading
 
-from ipycudaguard.diagnose import health
+from ipycudaguard.diagnose.memory import statistics
 from ipycudaguard.guard.pool import Pool
 from ipycudaguard.report.messages import note
 
 
 class IdleWatch:
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._failed = pool, health.failed_allocations()
+        self._pool, self._failed = pool, statistics.failed_allocations()
         self._timer: threading.Timer | None = None
         self._timed: tuple[int, float] | None = None
 
     def after_cell(self) -> list[str]:
         """Returns what to say."""
         pool = self._pool
-        before, self._failed = self._failed, health.failed_allocations()
+        before, self._failed = self._failed, statistics.failed_allocations()
         ran_out = self._failed > before and pool.give_up_context()
         timeout = pool.options.idle_timeout
         # A thread keeps the time, since a plain cell that runs for hours needs the memory most.

@@ -6,9 +6,9 @@ import weakref
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-from ipycudaguard.compat import pytorch
-from ipycudaguard.diagnose import health
+from ipycudaguard.compat import pytorch, tensor_copies
 from ipycudaguard.diagnose.exceptions import shortage, summary
+from ipycudaguard.diagnose.memory import statistics
 from ipycudaguard.guard.addresses import exported, live_objects, live_tensors
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import note
@@ -45,10 +45,10 @@ class Loan:
             return
         try:
             addresses = sorted(debt.storage.data_ptr() for debt in self._owed.values())
-            before = health.reserved()
+            before = statistics.reserved()
             self.empty()
             self._move_neighbours(addresses)
-            self.freed = before - health.reserved()
+            self.freed = before - statistics.reserved()
         except BaseException as error:
             raise GuardRefused(note("lend-failed", reason=summary(error))) from None
 
@@ -80,7 +80,7 @@ class Loan:
         ]
         if not spans:
             return
-        pytorch.free_workspaces()
+        tensor_copies.free_workspaces()
         tensors = live_tensors(live_objects())
         with pytorch.no_torch_function():
             storages = {id(s): s for s in map(torch.Tensor.untyped_storage, tensors)}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ipycudaguard.compat import probe
 from ipycudaguard.diagnose import health
 from ipycudaguard.diagnose.dataset import last_fault
+from ipycudaguard.diagnose.memory import statistics
 from ipycudaguard.kernel.options import Options
 from ipycudaguard.notebook import memory
 from ipycudaguard.notebook.reporter import Reporter
@@ -115,6 +116,6 @@ def _gpu() -> str:
     device = cuda.current_device() if cuda.current_device() in devices else devices[0]
     free, total = cuda.mem_get_info(device)
     said = f"healthy: {cuda.get_device_name(device)}, {size(free)} of {size(total)} free"
-    if not health.has_statistics():
+    if not statistics.has_statistics():
         return said
     return f"{said}, {size(cuda.memory_allocated(device))} in the kernel's tensors"

@@ -17,13 +17,12 @@ from ipycudaguard.children.kernel import cell_inbox
 from ipycudaguard.kernel.history import History, RunningCell, Source
 from ipycudaguard.kernel.options import Options, ReplayMode
 from ipycudaguard.log import only_logged
-from ipycudaguard.notebook import shell_commands
 from ipycudaguard.notebook.settings import CudaGuardSettings
 from ipycudaguard.notebook.switch import Switch
 from ipycudaguard.notebook.tracker import CellTracker
 
 if TYPE_CHECKING:
-    from ipycudaguard.kernel.failure import OnScreen
+    from ipycudaguard.kernel.on_screen import OnScreen
     from ipycudaguard.notebook.faults import FaultHandler
     from ipycudaguard.notebook.reporter import Reporter
 
@@ -203,7 +202,10 @@ class CudaGuard(CudaGuardSettings):
         source = cell.entry.source
         if self._faults:
             self._faults.before_cell(source.raw)
-        if self.protect and self.always is None and source.flags is None:
+        is_plain = self.protect and self.always is None and source.flags is None
+        if is_plain and ("!" in source.raw or source.has_magic):
+            from ipycudaguard.notebook import shell_commands
+
             cell.cleanup.enter_context(shell_commands.watching(source.raw, _show_notice))
 
     def _route(self, cell: RunningCell, counted: bool) -> None:
@@ -263,10 +265,12 @@ class CudaGuard(CudaGuardSettings):
 
     def knows_failure(self) -> bool:
         """The Replay button asks this before it sends a cell, with the cell in the metadata."""
+        from ipycudaguard.kernel.on_screen import find_run
+
         request = self._tracker.request("ipycudaguardFailure")
         shown = _on_screen(request, request["source"], request["cell_id"])
         typed = self.shell.history_manager.input_hist_raw
-        return self.reporter.failures.find_run(shown, typed) is not None
+        return find_run(shown, self.history.entries, typed) is not None
 
     def allow_await(self, lines: list[str]) -> list[str]:
         """The shell gives a cell an event loop only if it sees an `await`, which a magic hides."""
@@ -323,7 +327,7 @@ def _has_dead_context() -> bool:
 
 
 def _on_screen(request: dict[str, Any], raw: str, cell_id: str | None) -> OnScreen:
-    from ipycudaguard.kernel.failure import OnScreen
+    from ipycudaguard.kernel.on_screen import OnScreen
 
     return OnScreen(cell_id, raw, request.get("number"), request.get("error"))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipycudaguard.diagnose import health
 from ipycudaguard.diagnose.exceptions import forget_last_error
+from ipycudaguard.diagnose.memory import statistics
 from ipycudaguard.report import Memory, wording
 from ipycudaguard.report import memory as words
 from ipycudaguard.report.error import GuardRefused
@@ -24,7 +25,7 @@ _MOST_NAMED = 5
 def _survey(namespace: dict[str, Any], session: Session | None) -> Survey:
     if not health.has_context():
         raise GuardRefused(note("no-context"))
-    if not health.has_statistics():
+    if not statistics.has_statistics():
         raise GuardRefused(note("no-statistics"))
     health.require_context()
     from ipycudaguard.diagnose.memory.survey import Survey  # This imports torch.
@@ -57,7 +58,7 @@ def free(shell: Any, session: Session | None, force: bool = False) -> str:
     def holding() -> list[str]:
         return [r.name for r in _survey(shell.user_ns, session).roots if r.kind and r.held]
 
-    holders, before = holding(), health.reserved()
+    holders, before = holding(), statistics.reserved()
     said: list[str] = [note("debug-lost")] if _forget_error(shell) else []
     # Once one holder is gone, another may turn out to hold the same tensors.
     tried: list[str] = []
@@ -75,7 +76,7 @@ def free(shell: Any, session: Session | None, force: bool = False) -> str:
         said += session.free(_HELD_WORK in tried, force)
     gc.collect()
     sys.modules["torch"].cuda.empty_cache()
-    freed = note("freed", size=words.size(before - health.reserved()))
+    freed = note("freed", size=words.size(before - statistics.reserved()))
     return f"{' '.join([freed, *said])}\n\n{_the_rest(cards(shell.user_ns, session))}"
 
 

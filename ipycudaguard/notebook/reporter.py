@@ -20,11 +20,11 @@ from ipycudaguard.report import GuardError, Report, latest
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import note
 from ipycudaguard.report.traceback import render_traceback
-from ipycudaguard.views.actions import Action
 from ipycudaguard.views.display import show_notice, show_passed, show_report
 
 if TYPE_CHECKING:
     from ipycudaguard.session.session import Session
+    from ipycudaguard.views.actions import Action
 
 
 class Reporter:
@@ -131,6 +131,8 @@ class Buttons:
         if action == "free":
             return None if health.has_context() else "The kernel holds none of the GPU's memory."
         if action == "scan":
+            if report.dataset and report.dataset.scanned == report.dataset.size:
+                return "Every row has been read."
             return None if last_fault.can_scan(report) else "This failure's dataset is not at hand."
         if sys.platform == "win32":
             return note("needs-wsl")

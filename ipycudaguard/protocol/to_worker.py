@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from ipycudaguard.cell_files import RanCell
 from ipycudaguard.diagnose.exceptions import Shortage
 from ipycudaguard.kernel.cells import Cell
+from ipycudaguard.protocol.inquiry import Packed
 from ipycudaguard.protocol.request import Request
 from ipycudaguard.protocol.to_kernel import Bindings, Output
 from ipycudaguard.report import Report
@@ -143,7 +144,7 @@ class Outcome:
     unavailable: dict[str, str] = field(default_factory=dict)
     failed_launch: int | None = None
     interrupted: bool = False
-    inquiry: Any = None  # a `last_fault.Packed`
+    inquiry: Packed | None = None
     # The report of an error that PyTorch has raised, after which the cell's work is committed.
     error_report: Report | None = None
     # In a replay of the history: the statements that raised, how the cells have departed from

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from wcwidth import wcswidth
 
-from ipycudaguard.report import Memory, Offender, Report, Window, memory, origins, wording
+from ipycudaguard.report import Memory, Offender, Report, Window, origins, wording
 
 _POSITIONS = 6
 _LOG_LINES = 20
@@ -54,7 +54,7 @@ def sections(report: Report) -> Iterator[tuple[str, str]]:
     if report.trace:
         yield "Trace", "\n".join(_trace(report))
     if report.memory:
-        yield memory.title(report.memory), memory_text(report.memory)
+        yield memory_section(report.memory)
     if (found := report.dataset) and (found.rows or found.errors):
         offers = (f"\n{title}\n{code}" for title, code in wording.dataset_code(found))
         yield "Dataset", "\n".join([_table(wording.row_table(found)), *offers])
@@ -70,8 +70,11 @@ def sections(report: Report) -> Iterator[tuple[str, str]]:
         yield wording.log_title(report), "\n".join(_log(report))
 
 
-def memory_text(card: Memory) -> str:
-    return "\n".join(filter(None, [_table(memory.table(card)), memory.caveat(card)]))
+def memory_section(card: Memory) -> tuple[str, str]:
+    from ipycudaguard.report import memory
+
+    lines = [_table(memory.table(card)), memory.caveat(card)]
+    return memory.title(card), "\n".join(filter(None, lines))
 
 
 def _shown(text: str) -> str:

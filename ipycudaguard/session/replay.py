@@ -16,8 +16,9 @@ from ipycudaguard.diagnose.exceptions import is_about_device
 from ipycudaguard.guard.plan import Plan
 from ipycudaguard.guard.run import WorkerRun
 from ipycudaguard.kernel import cells
-from ipycudaguard.kernel.failure import Failure, OnScreen
+from ipycudaguard.kernel.failure import Failure
 from ipycudaguard.kernel.history import Source
+from ipycudaguard.kernel.on_screen import OnScreen, find_run
 from ipycudaguard.kernel.options import Options, ReplayMode
 from ipycudaguard.report import Replay, Report
 from ipycudaguard.report.error import GuardRefused
@@ -27,6 +28,7 @@ from ipycudaguard.session import history_replay, second_run
 from ipycudaguard.session.history_replay import Choices
 from ipycudaguard.session.session import Session
 from ipycudaguard.session.survivors import makers
+from ipycudaguard.session.verdict import verdict
 
 
 def by_command(
@@ -59,7 +61,7 @@ def by_button(
     choices = Choices(mode, bool(request.get("yes")), skip, bool(request.get("keep_going")), True)
     if request.get("history") and is_dead:
         return history_replay.replay(session, options, choices)
-    run = session.failures.find_run(shown, session.shell.history_manager.input_hist_raw)
+    run = find_run(shown, session.history.entries, session.shell.history_manager.input_hist_raw)
     if not source.has_code or (run and not run.is_failure):
         return GuardRefused(note("replay-of-command"))
     if run is None and not request.get("anyway"):
@@ -152,7 +154,7 @@ class CellReplay:
         return session.screen.fail(report, self.failure)
 
     def _judge(self, report: Report, notes: list[str]) -> None:
-        report.replay = Replay(self.mode, self.failure.verdict(report, self.source))
+        report.replay = Replay(self.mode, verdict(self.failure, report, self.source))
         report.notes += notes
 
     def _passed(self, code: str, notes: list[str]) -> None:

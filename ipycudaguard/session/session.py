@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from ipycudaguard.diagnose import health
-from ipycudaguard.diagnose.dataset import last_fault
 from ipycudaguard.diagnose.exceptions import shown_as
 from ipycudaguard.guard.block_cache import BlockCache
 from ipycudaguard.guard.capacity import NeedsLoan
@@ -27,6 +26,7 @@ from ipycudaguard.kernel import cells
 from ipycudaguard.kernel.failure import Failure, FailureLog
 from ipycudaguard.kernel.history import Entry, History, Source
 from ipycudaguard.kernel.options import Options
+from ipycudaguard.protocol import inquiry
 from ipycudaguard.protocol.to_kernel import Output
 from ipycudaguard.report import GuardError, Report, wording
 from ipycudaguard.report.error import GuardRefused
@@ -138,7 +138,7 @@ class Session:
                     self._assigned |= assignments.targets(plan.cells[-1].source)
                     if (asked := run.outcome.inquiry) and (report := run.outcome.report):
                         objects = run.transaction.table.objects
-                        last_fault.adopt(report, asked, objects, run.shell.user_ns)
+                        inquiry.adopt(report, asked, objects, run.shell.user_ns)
                     yield run
             finally:
                 self.say(run.warnings)

@@ -26,7 +26,7 @@ KINDS = frozenset(
 LOCATIONS = {
     "checks.demand:Demand": "rules.requirement:Requirement",
     "checks.wrapping:Fault": "rules.launch:Fault",
-    "diagnose.decorator:decorated": "diagnose.checking:decorated",
+    "diagnose.decorator:decorated": "diagnose.decorator:decorated",
     "diagnose.frames:Place": "diagnose.frames:FrameCopy",
     "diagnose.guard:StoppedLaunch": "diagnose.checker:StoppedLaunch",
     "diagnose.guard:_PerFault": "diagnose.checker:_PerFault",

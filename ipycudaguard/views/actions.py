@@ -4,8 +4,6 @@ from collections.abc import Callable
 from typing import Literal, Protocol
 
 from ipycudaguard.kernel.options import ReplayMode
-from ipycudaguard.report import Report
-from ipycudaguard.report.messages import note
 
 Action = Literal["replay", "keep", "scan", "free"]
 
@@ -37,22 +35,3 @@ class Actions(Protocol):
 
     def watch(self, callback: Callable[[], None]) -> None:
         """Call back whenever the answers of `why_not` may have changed."""
-
-
-def can_scan(report: Report, actions: Actions) -> bool:
-    is_whole = report.dataset and report.dataset.scanned == report.dataset.size
-    return bool(report.offender and not is_whole and actions.why_not("scan") is None)
-
-
-def commands(report: Report, actions: Actions) -> str:
-    """What to type for each button that can act now, or "" if none can."""
-    purposes: dict[Action, str] = {"replay": "reruns the cell", "keep": "keeps its work so far"}
-    if report.kind == "memory":
-        purposes["free"] = "frees what no variable holds"
-    if can_scan(report, actions):
-        purposes["scan"] = "reads the whole dataset"
-    typed = {a: f"{a} {actions.number}" if a in ("replay", "keep") else a for a in purposes}
-    able = [
-        f"`%cudaguard {typed[a]}` {does}" for a, does in purposes.items() if not actions.why_not(a)
-    ]
-    return note("commands", commands=", ".join(able)) if able else ""

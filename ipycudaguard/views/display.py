@@ -1,18 +1,22 @@
 """Put a report or a notice in front of the user, in every form that a front end may want."""
 
+from __future__ import annotations
+
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.getipython import get_ipython
 
-from ipycudaguard.report import MIME_TYPE, Memory, Report, memory, wording
+from ipycudaguard.report import MIME_TYPE, Memory, Report, wording
 from ipycudaguard.report.markdown import render_markdown
 from ipycudaguard.report.messages import note
-from ipycudaguard.report.text import memory_text, render_text
+from ipycudaguard.report.text import memory_section, render_text
 from ipycudaguard.views import front_end, html
-from ipycudaguard.views.actions import Actions, commands
+
+if TYPE_CHECKING:
+    from ipycudaguard.views.actions import Action, Actions
 
 NOTICE_MIME_TYPE = "application/vnd.ipycudaguard.notice+json"
 WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
@@ -93,8 +97,10 @@ def show_passed(report: Report) -> None:
 
 
 def show_memory(cards: Sequence[Memory]) -> None:
-    text = "\n\n".join(f"{memory.title(card)}\n{memory_text(card)}" for card in cards)
-    _show_text(text, {"text/html": html.render_memory(cards)}, {})
+    from ipycudaguard.views.memory_view import render_memory
+
+    text = "\n\n".join("\n".join(memory_section(card)) for card in cards)
+    _show_text(text, {"text/html": render_memory(cards)}, {})
 
 
 def show_notice(text: str, offers: Sequence[str] = (), request: object = None) -> None:
@@ -129,3 +135,16 @@ def _publish(
     # The session changes at each restart, so a saved offer cannot act on a later kernel.
     metadata = {"ipycudaguard": {"session": kernel.session.session, **facts}}
     publisher.publish(bundle, metadata=metadata, **options)
+
+
+def commands(report: Report, actions: Actions) -> str:
+    """What to type for each button that can act now, or "" if none can."""
+    purposes: dict[Action, str] = {"replay": "reruns the cell", "keep": "keeps its work so far"}
+    if report.kind == "memory":
+        purposes["free"] = "frees what no variable holds"
+    purposes["scan"] = "reads the whole dataset"
+    typed = {a: f"{a} {actions.number}" if a in ("replay", "keep") else a for a in purposes}
+    able = [
+        f"`%cudaguard {typed[a]}` {does}" for a, does in purposes.items() if not actions.why_not(a)
+    ]
+    return note("commands", commands=", ".join(able)) if able else ""

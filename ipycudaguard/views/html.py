@@ -10,17 +10,15 @@ from ipycudaguard.report import (
     Dataset,
     Frame,
     Hint,
-    Memory,
     Offender,
     Origin,
     Report,
     SourceLine,
-    memory,
     origins,
     wording,
 )
 from ipycudaguard.report.markdown import render_markdown
-from ipycudaguard.views import memory_view, values
+from ipycudaguard.views import values
 from ipycudaguard.views.markup import (
     ROOT_CLASSES,
     Content,
@@ -108,7 +106,9 @@ def panes(report: Report, live: bool = True) -> Iterator[tuple[str, Markup]]:
     if report.trace:
         yield f"Trace ({len(report.trace)})", _trace(report)
     if report.memory:
-        yield memory.title(report.memory), memory_view.picture(report.memory)
+        from ipycudaguard.views import memory_view
+
+        yield memory_view.pane(report.memory)
     if report.dataset and (report.dataset.histogram or report.dataset.errors):
         yield "Dataset", _dataset(report.dataset)
     if report.offender:
@@ -193,13 +193,6 @@ def _dataset(found: Dataset) -> Markup:
         text(f"{left_out:,} more rows are not listed.", "cg-quiet") if left_out else None,
         ([text(title, "cg-note"), verbatim(lines)] for title, lines in wording.dataset_code(found)),
     )
-
-
-def render_memory(cards: Sequence[Memory]) -> str:
-    parts = (
-        [tag("div.cg-title", tag("b", memory.title(c))), memory_view.picture(c)] for c in cards
-    )
-    return styled(tag("div", parts, **{"class": f"{ROOT_CLASSES} cg-notice"}))
 
 
 def _frame(frame: Frame) -> Markup:

@@ -1,8 +1,10 @@
 """A card's memory in HTML: one stacked bar with the request beside it, and the holders."""
 
+from collections.abc import Sequence
+
 from ipycudaguard.report import Memory
 from ipycudaguard.report import memory as words
-from ipycudaguard.views.markup import Markup, join, table, tag, text
+from ipycudaguard.views.markup import ROOT_CLASSES, Markup, join, styled, table, tag, text
 
 _COLOURS = ("#1976d2", "#e08600", "#2e9e6b", "#8e5bd0", "#0f9bb0", "#c2578f")
 _NAMED = len(_COLOURS)
@@ -46,3 +48,12 @@ def picture(memory: Memory) -> Markup:
 
 def _width(part: int, whole: int) -> str:
     return f"width:{100 * part / max(whole, 1):.2f}%"
+
+
+def pane(memory: Memory) -> tuple[str, Markup]:
+    return words.title(memory), picture(memory)
+
+
+def render_memory(cards: Sequence[Memory]) -> str:
+    parts = ([tag("div.cg-title", tag("b", title)), body] for title, body in map(pane, cards))
+    return styled(tag("div", parts, **{"class": f"{ROOT_CLASSES} cg-notice"}))

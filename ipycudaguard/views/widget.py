@@ -1,16 +1,19 @@
 """A report as an ipywidgets view: tabs, a stepper over the bad values, and the buttons."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
 from ipycudaguard.kernel.options import ReplayMode
 from ipycudaguard.report import Offender, Report, wording
 from ipycudaguard.views import html, values
-from ipycudaguard.views.actions import Action, Actions, can_scan
-from ipycudaguard.views.main_thread import run_on_main_thread
 from ipycudaguard.views.markup import ROOT_CLASSES, Content, join, prose, stylesheet, tag, text
+
+if TYPE_CHECKING:
+    from ipycudaguard.views.actions import Action, Actions
 
 _MODES: dict[str, ReplayMode] = {
     "as it ran": "plain",
@@ -148,7 +151,7 @@ class _Controls:
         ]
         if report.kind == "memory":
             self.row.append(self._add("free", "Free what no variable holds"))
-        if can_scan(report, actions):
+        if not actions.why_not("scan"):
             self.row.append(self._add("scan", "Scan the dataset"))
         self.status = widgets.HTML()
         self._refresh()
@@ -183,6 +186,8 @@ class _Controls:
     def _press(self, action: Action) -> None:
         if self._busy or self._actions.why_not(action):  # It may be half of a double click.
             return
+        from ipycudaguard.views.main_thread import run_on_main_thread
+
         self._busy = True
         self._say("Waiting for the kernel…")
         try:

@@ -16,16 +16,17 @@ from ipycudaguard.children.environment import checking_children
 from ipycudaguard.diagnose import errors, everyday, health
 from ipycudaguard.diagnose.checker import StoppedLaunch, find_report, observers
 from ipycudaguard.diagnose.checking import checking
-from ipycudaguard.diagnose.dataset import last_fault
 from ipycudaguard.diagnose.exceptions import (
     first_line,
     shortage,
 )
+from ipycudaguard.diagnose.memory import statistics
 from ipycudaguard.diagnose.nan.notice import SteppedOptimizers
 from ipycudaguard.diagnose.nan.watch import watching
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.threads import showing_thread_faults
 from ipycudaguard.kernel.cells import Cell
+from ipycudaguard.protocol import inquiry
 from ipycudaguard.protocol.to_kernel import (
     CellStarted,
     ThreadFault,
@@ -52,7 +53,7 @@ class Execution:
         self.link, self.namespace = shell.link, shell.user_ns
 
     def run(self) -> BaseException | None:
-        error, refused = None, health.failed_allocations() if self.job.overhead else 0
+        error, refused = None, statistics.failed_allocations() if self.job.overhead else 0
         for position, cell in enumerate(self.job.cells):
             self.link.call(CellStarted(position))
             replayed = [RanCell(past.number, past.typed) for past in self.job.cells[:position]]
@@ -71,7 +72,7 @@ class Execution:
             not error
             and not self.outcome.report
             and self.job.overhead
-            and health.failed_allocations() > refused
+            and statistics.failed_allocations() > refused
         ):
             self.outcome.notes.append(note("caught-out-of-memory", size=size(self.job.overhead)))
         return error
@@ -130,7 +131,7 @@ class Execution:
             report = self._explain(cell, failed, scope, () if error else callers)
         if report:
             outcome.ending, outcome.report = "fault", report
-            outcome.inquiry = last_fault.for_kernel(report, self.table)
+            outcome.inquiry = inquiry.for_kernel(report, self.table)
             if trace:
                 trace.annotate(report)
                 outcome.failed_launch = trace.failed_launch if sticky else None

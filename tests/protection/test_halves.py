@@ -57,29 +57,29 @@ LOOP = "for (ids,) in torch.utils.data.DataLoader(train, 3): table(ids.to(table.
 
 @pytest.fixture(scope="module")
 def loaded():
-    """The lines of each module that is loaded by one report, and then by the commands."""
+    """The lines of each module that is loaded by a report, by one with rows, and by commands."""
     with driver.kernel("cuda") as book:
         book.ok(f"import sys{TRAIN}table.cuda();")
-        assert book.collect(book.send(LOOP, stdin=True)).report["dataset"]
+        assert book.collect(book.send("table(torch.tensor([10]).cuda())", stdin=True)).report
         by_report = book.value(LOADED)
+        assert book.collect(book.send(LOOP, stdin=True)).report["dataset"]
+        with_rows = book.value(LOADED)
         book.run("torch.empty(10**13, device=device)")
         for cell in ("%cudaguard", "%cudaguard memory", "%cudaguard free", "%cudaguard stop"):
             book.ok(cell)
         book.run(f"%%cudaguard --inline\n{LOOP}")
         book.ok("%cudaguard scan")
-        return by_report, book.value(LOADED)
+        return by_report, with_rows, book.value(LOADED)
 
 
 def test_reports_and_their_commands_load_none_of_the_other_half(loaded):
-    assert ON_REQUEST.isdisjoint(f"{name}.".split(".")[1] for name in loaded[1])
+    assert ON_REQUEST.isdisjoint(f"{name}.".split(".")[1] for name in loaded[-1])
 
 
-GOAL = pytest.param(11_000, marks=pytest.mark.xfail(strict=True, reason="the goal is not met"))
-
-
-@pytest.mark.parametrize("most", [GOAL, 14_000])
-def test_the_lines_that_a_plain_cells_report_loads(loaded, most):
-    assert "ipycudaguard.views.widget" in loaded[0] and sum(loaded[0].values()) <= most
+def test_the_lines_that_a_plain_cells_report_loads(loaded):
+    by_report, with_rows, _ = loaded
+    assert "ipycudaguard.views.widget" in by_report and sum(by_report.values()) <= 11_000
+    assert sum(with_rows.values()) <= 12_100
 
 
 def test_all_of_it_works_without_posix(tmp_path):

@@ -11,10 +11,11 @@ from diagnose.cells import DEVICE, cpu_only
 from ipycudaguard.diagnose.checking import checking
 from ipycudaguard.report import GuardError
 from ipycudaguard.rules.launch import targets
-from ipycudaguard.rules.ops import RULES, UNCHECKED
+from ipycudaguard.rules.ops import RULES
 from ipycudaguard.rules.ops.structures import group_requirements
 from ipycudaguard.rules.reading import first_broken
 from rules.examples import NEEDS_A_CARD, call, example, ones, scatter, t
+from rules.table import UNCHECKED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 aten = torch.ops.aten

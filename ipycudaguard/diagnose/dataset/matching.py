@@ -1,18 +1,17 @@
 """Compares values, to tie the bad tensor to a recorded batch and that batch to stored values."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from ipycudaguard.compat import bare
 from ipycudaguard.compat.batches import Batch, row_numbers
-from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.dataset.symptom import Cut, Field
+from ipycudaguard.diagnose.values import as_array
 from ipycudaguard.introspection import is_a
 
-MOST_VALUES = 1 << 24
 _MOST_OFFSETS = 256
 # Fewer values than this agree too easily by chance.
 ENOUGH_VALUES = 4
@@ -25,18 +24,6 @@ class Match(NamedTuple):
     field: Field
     shift: int
     is_sure: bool = True
-
-
-def as_array(value: Any) -> np.ndarray:
-    """A field as 64-bit numbers. It is empty if the field has none, or too many to compare."""
-    if is_a(value, Tensor):
-        tensor = bare.plain(value)
-        readable = values.has_values(tensor) and tensor.numel() <= MOST_VALUES
-        return values.on_host(tensor) if readable else np.empty(0)
-    array = bare.array(value) if is_a(value, np.ndarray) else np.asarray(value)
-    if array.dtype.kind not in "biuf" or array.size > MOST_VALUES:
-        return np.empty(0)
-    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
 
 
 def find(offender: np.ndarray, batches: Iterable[Batch]) -> Match | None:

@@ -15,9 +15,9 @@ from torch.utils.data import default_collate
 from ipycudaguard.compat import random_streams
 from ipycudaguard.compat.batches import Loader, fields
 from ipycudaguard.diagnose.dataset import matching
-from ipycudaguard.diagnose.dataset.matching import as_array
 from ipycudaguard.diagnose.dataset.symptom import Field, Symptom
 from ipycudaguard.diagnose.exceptions import summary
+from ipycudaguard.diagnose.values import as_array
 from ipycudaguard.installed import is_installed
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import note

@@ -10,12 +10,21 @@ from ipycudaguard.compat.batches import Loader
 from ipycudaguard.diagnose.dataset import last_fault
 from ipycudaguard.diagnose.dataset.scanner import Scanner
 from ipycudaguard.diagnose.exceptions import summary
-from ipycudaguard.diagnose.hints import datasets
+from ipycudaguard.diagnose.hints.datasets import from_dataset
 from ipycudaguard.report import Dataset, Report, latest, wording
 from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import code_of, note
 
 _BAR = 24
+# A batch's range alone suggests these, so whatever the dataset shows takes their place.
+GUESSES = (
+    "too-few-classes",
+    "too-few-rows",
+    "start-at-one",
+    "renumber",
+    "raw-ids",
+)
+_OWN = ("stray-rows", "hidden-folder")
 
 
 def scan(namespace: dict[str, Any], name: str | None, limit: int | None) -> Report:
@@ -44,7 +53,7 @@ def scan(namespace: dict[str, Any], name: str | None, limit: int | None) -> Repo
     report.dataset, report.notes = found, notes
     latest.put(report)
     if is_own:
-        datasets.revise(report, before, is_complete=not (reason or found.error_count))
+        revise(report, before, is_complete=not (reason or found.error_count))
     return report
 
 
@@ -85,3 +94,15 @@ def _draw(found: Dataset) -> None:
     of = f"/{found.size:,}" if found.size else ""
     line = f"[cudaguard] {bar}{found.scanned:,}{of} rows read, {found.bad_count:,} bad"
     print(f"\r{line}", end="", file=sys.stderr, flush=True)
+
+
+def revise(report: Report, before: Dataset | None, is_complete: bool) -> None:
+    """After a scan, drop the advice that rested on other rows, and add what these rows show."""
+    assert report.dataset
+    better, now = from_dataset(report), report.dataset
+    has_changed = before and before.basis != "batch" and before.indices != now.indices
+    outdated = better or has_changed or (is_complete and not now.bad_count)
+    dropped = (*_OWN, *GUESSES) if outdated else _OWN
+    report.hints = [found for found in report.hints if found.name not in dropped]
+    if better:
+        report.hints.append(better)

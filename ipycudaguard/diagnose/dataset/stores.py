@@ -14,8 +14,8 @@ from torch.utils import data
 from ipycudaguard.compat import bare
 from ipycudaguard.compat.batches import is_field, is_numbers, row_numbers
 from ipycudaguard.diagnose import expressions, syntax
-from ipycudaguard.diagnose.dataset.matching import as_array
 from ipycudaguard.diagnose.frames import FrameCopy
+from ipycudaguard.diagnose.values import as_array
 from ipycudaguard.introspection import (
     attributes,
     class_member,

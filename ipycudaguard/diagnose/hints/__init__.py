@@ -4,7 +4,7 @@ import itertools
 
 from ipycudaguard import extensions
 from ipycudaguard.diagnose.advice import ask, runs_as_pasted
-from ipycudaguard.diagnose.hints import datasets, models, numbering, reals, sources
+from ipycudaguard.diagnose.hints import models, numbering, sources
 from ipycudaguard.diagnose.hints.evidence import Evidence
 from ipycudaguard.report import Hint
 
@@ -12,17 +12,27 @@ __all__ = ["Evidence", "hints_for"]
 
 
 def _from_dataset(evidence: Evidence) -> Hint | None:
-    return datasets.from_dataset(evidence.report)
+    if not evidence.report.dataset:
+        return None
+    from ipycudaguard.diagnose.hints.datasets import from_dataset
+
+    return from_dataset(evidence.report)
+
+
+def _of_reals(e: Evidence) -> Hint | None:
+    """A bad row or class has to do with real numbers only if it is what NaN has been cast to."""
+    if e.requirement.role in ("row", "class") and not e.has_cast_nan:
+        return None
+    from ipycudaguard.diagnose.hints import reals
+
+    return reals.not_finite(e) or reals.logits(e) or reals.unscaled(e) or reals.slightly_outside(e)
 
 
 # The most particular evidence comes first, and the first hint that holds is the only one given.
 _HINTS = (
     models.changed_since_forward,
     sources.tiny_temperature,
-    reals.not_finite,
-    reals.logits,
-    reals.unscaled,
-    reals.slightly_outside,
+    _of_reals,
     models.background,
     sources.limit_is_written,
     models.smooth_mask,

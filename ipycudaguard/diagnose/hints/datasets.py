@@ -3,30 +3,9 @@
 from ipycudaguard.report import Dataset, Hint, Report, wording
 from ipycudaguard.report.messages import hint
 
-# A batch's range alone suggests these, so whatever the dataset shows takes their place.
-GUESSES = (
-    "too-few-classes",
-    "too-few-rows",
-    "start-at-one",
-    "renumber",
-    "raw-ids",
-)
-_OWN = ("stray-rows", "hidden-folder")
 # A bad value that is this much rarer than an average good one is no class like the others.
 _RARE = 0.25
 _MARKERS = (-1, -100, 255)
-
-
-def revise(report: Report, before: Dataset | None, is_complete: bool) -> None:
-    """After a scan, drop the advice that rested on other rows, and add what these rows show."""
-    assert report.dataset
-    better, now = from_dataset(report), report.dataset
-    has_changed = before and before.basis != "batch" and before.indices != now.indices
-    outdated = better or has_changed or (is_complete and not now.bad_count)
-    dropped = (*_OWN, *GUESSES) if outdated else _OWN
-    report.hints = [found for found in report.hints if found.name not in dropped]
-    if better:
-        report.hints.append(better)
 
 
 def from_dataset(report: Report) -> Hint | None:

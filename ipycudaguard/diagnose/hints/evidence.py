@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ipycudaguard.compat import bare
-from ipycudaguard.diagnose import expressions, values
+from ipycudaguard.diagnose import syntax, values
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.names import Names, members, modules_on, submodules
 from ipycudaguard.diagnose.origins import live
@@ -35,6 +35,7 @@ from ipycudaguard.report import Dataset, Number, Report
 from ipycudaguard.rules.launch import Fault
 from ipycudaguard.rules.requirement import Requirement, chunks
 
+_CAST_NAN = (-(2**63), -(2**31))  # what NaN becomes as an integer on x86
 _MOST_COLUMNS = 200
 _MOST_VALUES = 1 << 22
 
@@ -103,6 +104,10 @@ class Evidence:
     def indexes(self) -> bool:
         return self.requirement.role in ("row", "class", "index") and bool(self.bad_values)
 
+    @property
+    def has_cast_nan(self) -> bool:
+        return self.indexes and any(value in _CAST_NAN for value in self.bad_values)
+
     @cached_property
     def sample(self) -> np.ndarray:
         """The tensor's values, or the first chunk of them."""
@@ -117,7 +122,7 @@ class Evidence:
     def making(self) -> list[tuple[FrameCopy, ast.AST]]:
         """The user's code that leads to the fault, innermost frame first."""
         own = (place for place in reversed(self.stack) if place.user)
-        parts = ((place, part) for place in own for part in expressions.leading_to(place))
+        parts = ((place, part) for place in own for part in syntax.leading_to(place))
         return [(place, node) for place, part in parts for node in ast.walk(part)]
 
     @cached_property

@@ -1,11 +1,12 @@
 """The code after `Try:`. It must run as pasted at the failed line, so it uses the user's names."""
 
 import ast
+import copy
 from typing import Any
 
 from torch import nn
 
-from ipycudaguard.diagnose import expressions, syntax
+from ipycudaguard.diagnose import syntax
 from ipycudaguard.diagnose.advice import as_code, in_nn
 from ipycudaguard.diagnose.hints.evidence import Evidence
 from ipycudaguard.introspection import MISSING, attributes, class_member, name_of
@@ -28,7 +29,7 @@ def failed_call(e: Evidence, *functions: str) -> ast.Call | None:
 
 def ignoring(e: Evidence, value: int) -> str | None:
     if call := failed_call(e, "cross_entropy", "nll_loss"):
-        return expressions.with_keyword(call, "ignore_index", value)
+        return with_keyword(call, "ignore_index", value)
     name = running_module(e)
     return name and f"{as_code(name)}.ignore_index = {value}"
 
@@ -59,3 +60,15 @@ def _integer(own: dict[str, Any], name: str) -> int | None:
 
 def _has_config(module: nn.Module) -> bool:
     return "config" in attributes(module) or class_member(module, "config") is not MISSING
+
+
+def with_replaced(node: ast.AST, part: ast.AST, code: str) -> str:
+    new = ast.parse(code, mode="eval").body
+    return ast.unparse(copy.deepcopy(node, {id(part): new}))
+
+
+def with_keyword(call: ast.Call, name: str, value: int) -> str:
+    others = [keyword for keyword in call.keywords if keyword.arg != name]
+    return ast.unparse(
+        ast.Call(call.func, call.args, [*others, ast.keyword(name, ast.Constant(value))])
+    )

@@ -17,7 +17,6 @@ from ipycudaguard.report import Hint
 from ipycudaguard.report.messages import REPLAY_TRACE, hint, note
 
 _MOST_NODES = 20_000
-_CAST_NAN = (-(2**63), -(2**31))  # what NaN becomes as an integer on x86
 _RAW_SCORES = ("Addmm", "Mm", "Bmm", "Convolution", "Mv", "Dot")
 _RESHAPES = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Reshape", "Select", "Slice", "Clone")
 
@@ -69,7 +68,7 @@ def _scores_beside(e: Evidence, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 def not_finite(e: Evidence) -> Hint | None:
     tensor = e.fault.requirement.tensor
-    if e.indexes and any(value in _CAST_NAN for value in e.bad_values):
+    if e.has_cast_nan:
         return hint("nan-cast", REPLAY_TRACE, value=min(map(int, e.bad_values)))
     table = e.requirement.table
     if e.requirement.role == "index" and e.bad_values in ([-1], [e.size]) and table is not None:

@@ -2,17 +2,17 @@
 
 import ast
 
-from ipycudaguard.diagnose import expressions, values
+from ipycudaguard.diagnose import values
+from ipycudaguard.diagnose.hints import fixes
 from ipycudaguard.diagnose.hints.evidence import Evidence
 from ipycudaguard.diagnose.origins.program import last_name
 from ipycudaguard.diagnose.origins.quoting import without_secrets
 from ipycudaguard.introspection import attributes, is_exactly
-from ipycudaguard.report import Hint, Report, Step
+from ipycudaguard.report import Hint
 from ipycudaguard.report.messages import hint
 
 _CLAMPS = ("clamp", "clip", "clamp_max")
 _FILLS = ("where", "full", "full_like", "masked_fill", "fill")
-_DEVIATIONS = ("std", "var", "std_mean", "var_mean")
 _TINY = 1e-3
 
 
@@ -27,7 +27,7 @@ def limit_is_written(e: Evidence) -> Hint | None:
             continue
         code = without_secrets(ast.unparse(user))[:120]
         if called in _CLAMPS:
-            fix = expressions.with_replaced(user, ref.node, f"{ast.unparse(ref.node)} - 1")
+            fix = fixes.with_replaced(user, ref.node, f"{ast.unparse(ref.node)} - 1")
             return hint("clamped-to-size", fix, code=code, size=e.size, last=e.size - 1)
         if e.requirement.role == "row":
             return hint("extra-label", code=code, size=e.size, needed=e.size + 1)
@@ -47,14 +47,3 @@ def tiny_temperature(e: Evidence) -> Hint | None:
         if value is not None and is_exactly(value, int, float) and 0 <= value < _TINY:
             return hint("tiny-temperature", name=name, value=values.spell(value))
     return None
-
-
-def from_trace(report: Report, origin: Step) -> Hint | None:
-    """What the op that first made the bad value says about the cause."""
-    op, line = (origin.op or "").strip("_"), origin.frame.source if origin.frame else ""
-    if op.startswith("upsample_") and "nearest" not in op and report.kind == "index":
-        return hint("smooth-mask/traced", op=op)
-    if not op or op == "lift_fresh" or not {"nan", "inf", "-inf"} & set(origin.seen or ()):
-        return None
-    code = "nan-origin/deviation" if op in _DEVIATIONS else "nan-origin"
-    return hint(code, op=op, line=line.replace("`", "'"), made=origin.text)

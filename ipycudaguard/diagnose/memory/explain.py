@@ -6,11 +6,12 @@ import torch
 
 from ipycudaguard.compat import pytorch
 from ipycudaguard.diagnose import editor, exceptions, expressions, frames
-from ipycudaguard.diagnose.context import add_context, line_values, operand
+from ipycudaguard.diagnose.context import add_context, operand
+from ipycudaguard.diagnose.errors import line_values
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.memory.hints import Evidence, hints_for
 from ipycudaguard.diagnose.memory.survey import Survey
-from ipycudaguard.diagnose.origins.find import of_memory
+from ipycudaguard.diagnose.origins.holders import of_memory
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.log import only_logged
 from ipycudaguard.report import Holder, Memory, Report

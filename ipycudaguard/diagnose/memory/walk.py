@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ipycudaguard.compat import bare, pytorch
+from ipycudaguard.compat import bare, inspection, pytorch
 from ipycudaguard.introspection import attributes, defining_module, is_a, module_dict, package
 from ipycudaguard.report import Holder
 from ipycudaguard.report.model import HolderKind
@@ -56,7 +56,7 @@ class Walk:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.complete = True
-        self._blocks = pytorch.allocated_blocks()
+        self._blocks = inspection.allocated_blocks()
         self._deadline = time.monotonic() + SECONDS
         modules = (m for m in list(sys.modules.values()) if is_a(m, types.ModuleType))
         self._seen = {id(namespace), id(sys.modules), *(id(module_dict(m)) for m in modules)}
@@ -145,8 +145,8 @@ class Walk:
         tensor = bare.plain(bare.shard(tensor))
         if not tensor.is_cuda or pytorch.is_wrapped(tensor):
             return False
-        parts = pytorch.sparse_parts(tensor) if tensor.is_sparse else [tensor]
-        storages = [part.untyped_storage() for part in parts if pytorch.has_storage(part)]
+        parts = inspection.sparse_parts(tensor) if tensor.is_sparse else [tensor]
+        storages = [part.untyped_storage() for part in parts if inspection.has_storage(part)]
         return sum(self._take(root, storage, kind) for storage in storages) > 0
 
     def _take(self, root: Root, storage: Any, kind: HolderKind) -> bool:
@@ -165,9 +165,9 @@ class Walk:
                     continue
                 self._nodes.add(node)
                 earlier = [function for function, _ in node.next_functions]
-                steps += pytorch.adds_scalars(node)
+                steps += inspection.adds_scalars(node)
                 pending += earlier
-                for saved in pytorch.saved_by(node):
+                for saved in inspection.saved_by(node):
                     if is_a(saved, Tensor):
                         is_parameter = is_a(saved, torch.nn.Parameter)
                         kind: HolderKind = "parameters" if is_parameter else "saved activations"

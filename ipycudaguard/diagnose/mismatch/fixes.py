@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ipycudaguard.diagnose import expressions
 from ipycudaguard.diagnose.advice import as_code, in_nn
 from ipycudaguard.diagnose.frames import FrameCopy
+from ipycudaguard.diagnose.hints import fixes
 from ipycudaguard.diagnose.mismatch.comparison import Disagreement
 from ipycudaguard.diagnose.mismatch.operands import of_tensor
 from ipycudaguard.diagnose.names import Names, children, members, modules_on, submodules
@@ -40,7 +40,7 @@ class Evidence:
             return f"{self.brought_name} = {self.brought_name}.{method}"
         if not (self.call and self.brought):
             return None
-        return expressions.with_replaced(
+        return fixes.with_replaced(
             self.call, self.brought, f"({ast.unparse(self.brought)}).{method}"
         )
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ipycudaguard.compat import bare, pytorch
+from ipycudaguard.compat import bare, inspection
 from ipycudaguard.diagnose import context, expressions, syntax
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.names import children, members
@@ -148,7 +148,7 @@ def _saved(roots: Any) -> Iterator[Given]:
     """In backward, the operands are what the nodes that had not yet run have saved."""
     nodes = [bare.attribute(root, "grad_fn") for root in roots or () if is_a(root, Tensor)]
     for count, node in enumerate(nodes):
-        saved = [part for part in pytorch.saved_by(node) if is_a(part, Tensor)] if node else []
+        saved = [part for part in inspection.saved_by(node) if is_a(part, Tensor)] if node else []
         if saved or count > _MOST_NODES:
             yield from (of_tensor(f"a tensor that {node.name()} saved", part) for part in saved)
             return

@@ -12,12 +12,13 @@ from ipycudaguard.compat.loaders import recent_batches
 from ipycudaguard.diagnose import checker, editor, frames, values
 from ipycudaguard.diagnose.advice import optional
 from ipycudaguard.diagnose.context import add_context, dtype_name, operand
-from ipycudaguard.diagnose.dataset import inquiry, last_fault
+from ipycudaguard.diagnose.dataset import last_fault
+from ipycudaguard.diagnose.dataset.rows import rows_of
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.names import Names, innermost_module, members, submodules
 from ipycudaguard.diagnose.nan.search import Birth, Found, search
 from ipycudaguard.diagnose.nan.step import Step
-from ipycudaguard.diagnose.origins.find import of_variable
+from ipycudaguard.diagnose.origins.holders import of_variable
 from ipycudaguard.introspection import is_a
 from ipycudaguard.report import Hint, Origin, Report, wording
 from ipycudaguard.report.messages import hint, note
@@ -87,7 +88,7 @@ def _describe(
         wrong = Requirement("", tensor.detach(), None, None, "", bad=bad)
         report.offender = values.describe(wrong, _name(tensor, names), str(tensor.device))
     if not _has_diverged(step):
-        report.dataset = inquiry.rows_of(operands, bad, batches, names)
+        report.dataset = rows_of(operands, bad, batches, names)
 
 
 def _name(tensor: Tensor, names: Names) -> str | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ipycudaguard.compat import pytorch, random_streams
+from ipycudaguard.compat import inspection, pytorch, random_streams
 from ipycudaguard.diagnose import frames, values
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.lineage import Input, Node, Site
@@ -95,7 +95,7 @@ class _Search(Trace):
         self._undo = contextlib.ExitStack()
 
     def of(self, run: Callable[[], Any], callers: list[FrameCopy]) -> Found | None:
-        with self._undo, pytorch.intercepting_ops(self._launch_reversibly):
+        with self._undo, inspection.intercepting_ops(self._launch_reversibly):
             results = statements.tensors_in(run())
             if not self._step.is_loss_bad:
                 loss = next(one for one in results if one.requires_grad and one.numel() == 1)
@@ -174,6 +174,6 @@ def _is_overflow(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
         return tensor.double() if tensor.is_floating_point() else tensor
 
     with unchecked(), contextlib.suppress(RuntimeError):  # Some kernels take no float64.
-        wide_args, wide_kwargs = pytorch.map_tensors(widened, (args, kwargs))
+        wide_args, wide_kwargs = inspection.map_tensors(widened, (args, kwargs))
         return all(map(values.is_finite, statements.tensors_in(func(*wide_args, **wide_kwargs))))
     return False

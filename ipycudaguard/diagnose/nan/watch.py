@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ipycudaguard.compat import pytorch, random_streams
+from ipycudaguard.compat import inspection, pytorch, random_streams
 from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose import frames, values
 from ipycudaguard.diagnose.nan.step import Call, Step
@@ -117,10 +117,10 @@ class _Watch:
         with unchecked():
             # A scaler skips the steps whose gradients overflow, and lowers its scale until they
             # no longer do. Once that is below 1, the scale is not the cause.
-            scale = pytorch.loss_scale(self._scaler) if self._unscaled is not None else None
+            scale = inspection.loss_scale(self._scaler) if self._unscaled is not None else None
             gradients = [_dense(weight.grad) for weight in weights if weight.grad is not None]
             sums, known = [root.float().sum() for root in roots], [] if scale is None else [scale]
-            losses, norms, scales = _read([sums, pytorch.norms(gradients), known])
+            losses, norms, scales = _read([sums, inspection.norms(gradients), known])
             loss, norm = sum(losses), math.hypot(*norms) / (sum(scales) or 1)
             # A sum can overflow where no single value has, so that is looked at again.
             bad_loss = not math.isfinite(loss) and not all(map(values.is_finite, roots))
@@ -168,7 +168,7 @@ def _leaves(roots: list[Tensor]) -> list[Tensor]:
 
 def _dense(gradient: Tensor) -> Tensor:
     gradient = pytorch.own_shard(gradient)
-    return pytorch.sparse_parts(gradient)[1] if gradient.is_sparse else gradient
+    return inspection.sparse_parts(gradient)[1] if gradient.is_sparse else gradient
 
 
 def _read(groups: list[list[Tensor]]) -> list[list[float]]:

@@ -1,4 +1,4 @@
-"""The origins of a stopped launch's two numbers, and of the holders of a full GPU's memory."""
+"""The origins of a stopped launch's two numbers."""
 
 import ast
 from collections.abc import Iterator
@@ -12,19 +12,16 @@ from ipycudaguard.compat import bare
 from ipycudaguard.diagnose import values
 from ipycudaguard.diagnose.frames import FrameCopy
 from ipycudaguard.diagnose.names import Names, members, modules_on, submodules
-from ipycudaguard.diagnose.origins import live, quoting
-from ipycudaguard.diagnose.origins.program import SAME, Ref
+from ipycudaguard.diagnose.origins import live
+from ipycudaguard.diagnose.origins.program import Ref
 from ipycudaguard.diagnose.origins.ranking import Goal, Slice, has_size
 from ipycudaguard.diagnose.origins.seeds import Stack, holding
-from ipycudaguard.diagnose.origins.slicer import Slicer
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.introspection import MISSING, attributes, is_a, items, name_of
-from ipycudaguard.report import Memory, Origin, Report
+from ipycudaguard.report import Origin, Report
 from ipycudaguard.rules.launch import Fault
 
-_LIMIT_LINES, _VALUE_LINES, _HOLDER_LINES = 4, 5, 2
-_MOST_HOLDERS = 4
-_LARGE = 0.05  # of the memory that is allocated
+_LIMIT_LINES, VALUE_LINES = 4, 5
 
 
 class Found(NamedTuple):
@@ -47,7 +44,7 @@ def of_launch(
     if histogram and {"nan", "inf", "-inf"} & set(histogram.bad_values):
         of_value += filter(None, map(stack.named, _optimizers(names, frames)))
     is_whole = not live.is_real(wanted.tensor)
-    value = Slice(s, Goal("value", _bad_numbers(report), _VALUE_LINES, is_whole), of_value)
+    value = Slice(s, Goal("value", _bad_numbers(report), VALUE_LINES, is_whole), of_value)
     if wanted.kind == "value" and not wanted.size:  # No line sets the limits of a probability.
         # But a loss that has them was chosen somewhere.
         of_limit = [ref for ref, held in given if name_of(type(held)).endswith("Loss")]
@@ -112,36 +109,3 @@ def _optimizers(names: Names, frames: list[FrameCopy]) -> Iterator[str]:
         groups = attributes(named.value).get("param_groups", ())
         if any(id(weight) in weights for group in groups for weight in group["params"]):
             yield named.name
-
-
-def of_variable(name: str, frames: list[FrameCopy], scope: Scope) -> list[Origin]:
-    """The lines that made a variable of the innermost of the user's frames, or a global."""
-    stack = Stack(frames, scope)
-    function = getattr(stack.runs[-1].function, "name", None) if stack.runs else None
-    seeds = list(filter(None, [stack.named(name, function)]))
-    return Slice(stack.slicer, Goal("value", (), _VALUE_LINES), seeds).origins()
-
-
-def of_memory(memory: Memory, frames: list[FrameCopy], scope: Scope) -> list[Origin]:
-    """The lines that made or grew each large holder."""
-    stack, found = Stack(frames, scope), list[Origin]()
-    for holder in memory.holders[:_MOST_HOLDERS]:
-        ref = stack.named(holder.name, holder.where)
-        if ref and holder.bytes >= _LARGE * memory.allocated and holder.kind != "unfinished":
-            for write in _writes(stack.slicer, ref)[:_HOLDER_LINES]:
-                origin = quoting.origin(stack.slicer, "holder", [write])
-                origin.holder = holder.name
-                found += [origin] if origin.frame not in (one.frame for one in found) else []
-    return found
-
-
-def _writes(s: Slicer, holder: Ref) -> list[Ref]:
-    """The statements that gave the holder its contents, past any that only hand them on."""
-    pending, found = [edge.ref for edge in s.edges(holder)], []
-    for ref in pending:
-        edges = s.edges(ref)
-        if isinstance(ref.node, ast.arg) or (ref.path and [e.cost for e in edges] == [SAME]):
-            pending += [edge.ref for edge in edges if edge.ref not in pending]
-        else:
-            found.append(ref)
-    return found

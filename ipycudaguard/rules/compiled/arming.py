@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ipycudaguard.compat import inductor
+from ipycudaguard.compat import pytorch
 from ipycudaguard.rules.counters import counters
 from ipycudaguard.rules.launch import Fault
 
@@ -30,7 +30,12 @@ def armed(active: Active) -> AbstractContextManager[None]:
         counters.protected_graphs += 1
         return graph_pass.IndexGuard(verdict.remember_traces(graph), with_cpu=now[1])
 
-    return inductor.around_compiling(make_pass)
+    def guarded(backend: Any, graph: Any) -> Any:
+        from ipycudaguard.compat.inductor import with_pass
+
+        return with_pass(backend, graph, make_pass)
+
+    return pytorch.around_compiling(guarded)
 
 
 def forget_protected_code() -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ipycudaguard.compat import operators, pytorch
+from ipycudaguard.compat import operators, pytorch, tensor_copies
 from ipycudaguard.report.messages import note
 from ipycudaguard.state.containers import Inline
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
@@ -37,7 +37,7 @@ def _function(name: str) -> Any:
             raise CutGraphError(str(note("graph-cut", path=getattr(ctx, "path", "a tensor"))))
 
     # The tensor then prints as it did.
-    pytorch.name_backward(Cut, name)
+    tensor_copies.name_backward(Cut, name)
     return Cut
 
 
