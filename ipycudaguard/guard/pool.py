@@ -34,7 +34,7 @@ from ipycudaguard.report.error import GuardRefused
 from ipycudaguard.report.messages import note
 from ipycudaguard.state import settings
 from ipycudaguard.state.graph import lost
-from ipycudaguard.state.modules.comparison import ModuleComparison, Question, Summaries
+from ipycudaguard.state.modules.comparison import ModuleComparison, Question, Received, Summaries
 from ipycudaguard.state.modules.watcher import ModuleWatcher
 from ipycudaguard.state.provenance import is_user_module
 
@@ -60,13 +60,11 @@ class WorkerConfig(NamedTuple):
 class PooledWorker(Worker):
     """A worker, with what the kernel knows about it."""
 
-    def __init__(
-        self, template: Template, request: StartWorker, config: WorkerConfig, watcher: ModuleWatcher
-    ) -> None:
-        super().__init__(template, request, config.memfd)
+    def __init__(self, pool: "Pool", request: StartWorker, config: WorkerConfig) -> None:
+        super().__init__(pool.living_template(), request, config.memfd)
         self.config, self._libraries = config, request.modules
-        self.comparison = ModuleComparison(watcher, self._compare)
-        self.modules = set(watcher.modules())
+        self.comparison = ModuleComparison(pool.watcher, self._compare, pool.received)
+        self.modules = set(pool.watcher.modules())
         self.has_context, self.cells, self.start_timeout = False, 0, 0.0
         self.has_rehearsed = False
         # By their tokens, the kernel's stand-ins for the objects that this worker keeps.
@@ -149,7 +147,7 @@ class Pool:
     def __init__(self, shell: Any) -> None:
         sections = [name for name in shell.config if name.endswith("App")]
         self.shell = ShellIdentity(qualified(type(shell)), sections, hasattr(shell, "kernel"))
-        self.watcher = ModuleWatcher()
+        self.watcher, self.received = ModuleWatcher(), Received()
         self.template: Template | None = None
         self.worker: PooledWorker | None = None
         # The options that the next guarded cell is likely to have.
@@ -212,7 +210,7 @@ class Pool:
         libraries = [name for name in modules if not is_user_module(name)]
         log.debug("Starting a worker with %d modules, under %s.", len(libraries), launcher)
         request = StartWorker(early, libraries, extra, self.shell, launcher)
-        self.worker = PooledWorker(self.living_template(), request, config, self.watcher)
+        self.worker = PooledWorker(self, request, config)
         return self.worker
 
     def living_template(self) -> Template:
@@ -264,6 +262,7 @@ class Pool:
 
     def close(self) -> None:
         self.retire()
+        self.received.clear()
         if self.template:
             self.template.close()
             self.template = None

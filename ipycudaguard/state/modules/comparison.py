@@ -16,8 +16,12 @@ from ipycudaguard.state.modules.snapshot import Difference, ModuleSnapshot, Summ
 from ipycudaguard.state.modules.watcher import ModuleWatcher
 from ipycudaguard.state.provenance import is_user_module
 
-# By a module's name. A summary is empty if the snapshots agree, and is sent again only on a change.
-Summaries = dict[str, Summary]
+# By a module's name: the digest of the worker's snapshot, and its summary. That is empty if the
+# snapshots agree, and None if the kernel has it already. A module is named again only on a change.
+Summaries = dict[str, tuple[int, Summary | None]]
+# The latest summaries that any worker has sent, of snapshots and of deep ones. Workers are forks of
+# one template, so a new one need not spend half a second on making the same again.
+Received = dict[bool, Summaries]
 
 
 class Question(NamedTuple):
@@ -25,16 +29,22 @@ class Question(NamedTuple):
     is_deep: bool
     # The files of the user's own modules, which the worker imports only when a cell needs them.
     user_files: dict[str, str]
+    # The digests of the summaries that the kernel has.
+    received: dict[str, int]
 
 
 class ModuleComparison:
     def __init__(
-        self, watcher: ModuleWatcher, ask: Callable[[Question], Callable[[], Summaries]]
+        self,
+        watcher: ModuleWatcher,
+        ask: Callable[[Question], Callable[[], Summaries]],
+        received: Received,
     ) -> None:
         """`ask` sends a question to the worker, and returns what waits for the answer."""
-        self.watcher, self._ask_worker = watcher, ask
+        self.watcher, self._ask_worker, self._received = watcher, ask, received
         self._asked = 0  # How much of the watcher's log the worker has been asked about.
-        self._theirs, self._theirs_deep = Summaries(), Summaries()
+        self._theirs: dict[str, Summary] = {}
+        self._theirs_deep: dict[str, Summary] = {}
         self._upgraded: set[str] = set()
 
     @property
@@ -105,14 +115,17 @@ class ModuleComparison:
     def _ask(self, snapshots: Mapping[str, ModuleSnapshot], is_deep: bool) -> Callable[[], None]:
         digests = {name: snapshot.digest for name, snapshot in snapshots.items()}
         files = {n: module_dict(s.module)["__file__"] for n, s in snapshots.items() if s.is_users}
-        answer = self._ask_worker(Question(digests, is_deep, files))
+        before = dict(received := self._received.setdefault(is_deep, {}))
+        known = {name: digest for name, (digest, _) in before.items()}
+        answer = self._ask_worker(Question(digests, is_deep, files, known))
 
         def take() -> None:
             theirs = self._theirs_deep if is_deep else self._theirs
-            for name, summary in answer().items():
-                theirs[name] = summary
-                if not summary:
-                    del theirs[name]
+            for name, (digest, sent) in answer().items():
+                if summary := before[name][1] if sent is None else sent:
+                    theirs[name], received[name] = summary, (digest, summary)
+                else:
+                    theirs.pop(name, None)
 
         return take
 

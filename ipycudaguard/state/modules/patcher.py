@@ -36,7 +36,7 @@ class ModulePatcher:
             snapshot.digest  # noqa: B018
 
     def compare(self, question: Question) -> Summaries:
-        digests, is_deep, user_files = question
+        digests, is_deep, user_files, received = question
         if not is_deep and _import_missing(digests, user_files):
             # While a cell runs, the old snapshots are needed to tell what it changes.
             self.watcher.update(self.watcher.new() if self._job else self.watcher.stale())
@@ -52,7 +52,11 @@ class ModulePatcher:
         for name, snapshot in snapshots.items():
             if name in theirs and answered.get(name) != (theirs[name], snapshot.digest):
                 answered[name] = theirs[name], snapshot.digest
-                summaries[name] = {} if theirs[name] == snapshot.digest else snapshot.summary()
+                if theirs[name] == snapshot.digest:
+                    summaries[name] = snapshot.digest, {}
+                else:
+                    is_known = received.get(name) == snapshot.digest
+                    summaries[name] = snapshot.digest, None if is_known else snapshot.summary()
         return summaries
 
     @contextlib.contextmanager
