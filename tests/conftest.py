@@ -1,22 +1,80 @@
-"""Kernels that last for a test file, since starting one and its template takes seconds."""
+"""Kernels that many test files share, since starting one and its template takes seconds."""
+
+import contextlib
 
 import pytest
 
 import driver
 import gpu
 
-# Each of these takes minutes. If one started last, the other core would stand idle meanwhile.
-SLOWEST = ("test_replay", "test_reliability", "test_on_cuda", "test_transparency", "test_lived_in")
+# The files of a group run one after another in one process, and share its kernels. So a test always
+# finds the same past there, whatever else is running. The longest groups come first, or one core
+# would stand idle at the end.
+GROUPS = {
+    "plain and guarded": (
+        "state/",
+        "acceptance/",
+        "session/test_full_card",
+        "session/test_main_job",
+    ),
+    "worker": ("session/",),
+    "protection": (
+        "protection/",
+        "children/test_in_cells",
+        "extend/",
+        "diagnose/test_n",
+        "diagnose/test_or",
+    ),
+    "browser": ("browser/",),
+}
 
 
+def _group(node):
+    file = node.nodeid.partition("::")[0].removeprefix("tests/")
+    return next((name for name, starts in GROUPS.items() if file.startswith(starts)), file)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+    order = {name: place for place, name in enumerate(GROUPS)}
+    items.sort(key=lambda item: order.get(_group(item), len(order)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+
+
+class Group(contextlib.ExitStack):
+    """What the files of one group share. It ends when a file of another group begins."""
+
+    def __init__(self):
+        super().__init__()
+        self.name, self._made = None, {}
+
+    def once(self, context):
+        """Enter `context()` at the first call, and give its value at each."""
+        if context not in self._made:
+            self._made[context] = self.enter_context(context())
+            self.callback(self._made.pop, context)
+        return self._made[context]
+
+
+@pytest.fixture(scope="session")
+def _latest_group():
+    with Group() as latest:
+        yield latest
+
+
+@pytest.fixture(scope="module", autouse=True)
+def group(request, _latest_group):
+    if _latest_group.name != _group(request.node):
+        _latest_group.close()
+        _latest_group.name = _group(request.node)
+    return _latest_group
 
 
 @pytest.fixture(scope="module")
-def running():
-    with driver.Fleet() as fleet:
-        yield fleet
+def running(group):
+    yield (fleet := group.once(driver.Fleet))
+    fleet.end_file()
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import textwrap
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -199,19 +199,34 @@ if len(gc.get_objects()) > 100_000:
 del gc"""
 
 
-class Fleet(ExitStack):
+class Fleet(AbstractContextManager):
     """Kernels by device and name, each started on first use and emptied at every later one.
 
-    The one named "plain" has no protection, so that it shows what PyTorch does by itself.
+    The one named "plain" has no protection, so that it shows what PyTorch does by itself. It and
+    the one with no name serve many files. Any other lasts for one file, and so begins with no past.
     """
 
     def __init__(self):
-        super().__init__()
-        self.kernels = {}
+        self.kernels, self._stacks = {}, {}
+
+    def __exit__(self, *error):
+        self._close()
+
+    def _close(self, but=()):
+        for key in [key for key in self.kernels if key[1] not in but]:
+            del self.kernels[key]
+            self._stacks.pop(key).close()
+
+    def end_file(self):
+        self._close(but=("", "plain"))
+        for book in self.kernels.values():
+            book.ok(f"__import__('os').chdir({str(book.home)!r})")
 
     def get(self, device, name=""):
         if (device, name) not in self.kernels:
-            self.kernels[device, name] = self.enter_context(kernel(device))
+            stack = ExitStack()
+            self.kernels[device, name] = stack.enter_context(kernel(device))
+            self._stacks[device, name] = stack
         found = self.kernels[device, name]
         protect = "" if name == "plain" else "\n%config CudaGuard.protect = True"
         found.ok(f"{_EMPTY}\ndevice = {device!r}\n%cudaguard off{protect}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import resource
@@ -41,6 +42,7 @@ from ipycudaguard.worker.run import JobRun
 
 load_kinds("torch")
 effects.install()
+importlib.import_module("numpy.ma")  # `np.unique` would, in the first report of every worker.
 _shell, _patcher = shell.shell(), ModulePatcher()
 
 

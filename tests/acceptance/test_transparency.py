@@ -16,10 +16,17 @@ LOUD = {
 }
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+# A case that names no device does the same in both kernels.
+ON_GPU = [case for case in CASES if "device" in str(case) and not case.get("cpu_only")]
+RUNS = [
+    pytest.param(device, case, id=f"{device}-{case['id']}")
+    for device, cases in (("cpu", CASES), ("cuda", ON_GPU))
+    for case in cases
+]
+
+
+@pytest.mark.parametrize(("device", "case"), RUNS)
 def test_guarded_is_plain_or_loud(running, device, case):
-    if case.get("cpu_only") and device != "cpu":
-        pytest.skip("the case uses what the simulated GPU lacks")
     if "= !" in "".join(case["cells"]) and "!" in TransformerManager().transform_cell("x = !true"):
         pytest.skip("from Python 3.12 on, IPython 7 cannot read `x = !command` in any cell")
     notebook = (device, case["before"], case["cells"], case["after"])

@@ -19,9 +19,9 @@ launch_new_instance()
 """
 
 
-@pytest.fixture(scope="module")
-def tab():
-    """One tab serves a file's tests, since loading JupyterLab takes longer than most of them."""
+@contextlib.contextmanager
+def one_tab():
+    """One tab serves all these tests, since loading JupyterLab takes longer than most of them."""
     pytest.importorskip("jupyterlab")
     require(find_chromium(), "Chromium")
     python = [sys.executable]
@@ -36,7 +36,8 @@ def tab():
 
 
 @pytest.fixture
-def lab(tab):
+def lab(group):
+    tab = group.once(one_tab)
     tab.errors.clear()
     yield tab
     tab.close()

@@ -162,6 +162,8 @@ def test_valgrind_finds_a_double_free(running):
         libc.free(block); libc.free(block)
     """)
     assert failed.report["signal"] == "SIGABRT"
+    # Noting a stack at each allocation would add a minute to the import of torch.
+    book.ok("import os; os.environ['VALGRIND_OPTS'] = '--keep-stacktraces=none'")
     report = book.run("%cudaguard replay --sanitizer").report
     assert report["replay"] == {"mode": "sanitizer", "verdict": "reproduced"}
     assert "Invalid free" in f"{report['headline']} {report['message']}"
