@@ -5,12 +5,12 @@ functions that are registered with the interpreter.
 """
 
 import functools
-import itertools
 import os
 import re
 import sys
 import types
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -142,7 +142,12 @@ def _sets_in_order(table: ObjectTable, first: int, source: str, own: list[Any]) 
     """For each variable, a set from this index on that code goes through in an order of its own."""
     sets = (i for i, value in table.objects.items() if type(value) in _SETS and len(value) > 1)
     found, used = dict[str, str](), set[str | None]()
-    for index in itertools.islice((i for i in sets if i >= first), _MOST_SETS):
+    seen = Counter[str]()
+    for index in (i for i in sets if i >= first):
+        # The limit is for each variable, so that one with many sets hides no other's.
+        seen[root := table.root(index)] += 1
+        if root in found or seen[root] > _MOST_SETS:
+            continue
         used = used or {None}.union(order.uses(source).names, *(_uses(f).names for f in own))
         # The last attribute and the keys after it are the names by which code would take the set.
         path = table.path(index)
@@ -152,8 +157,8 @@ def _sets_in_order(table: ObjectTable, first: int, source: str, own: list[Any]) 
         owner = type(table.objects.get(parents.get(parents[index], -1)))
         methods = (method for name in names for method in callees.in_library(owner, name))
         is_used = names & used or any(names & _uses(method).numbered for method in methods)
-        if is_used and table.root(index) not in found and _order_differs(table.objects[index]):
-            found[table.root(index)] = f"`{path}`"
+        if is_used and _order_differs(table.objects[index]):
+            found[root] = f"`{path}`"
     return sorted(found.values())
 
 

@@ -43,6 +43,18 @@ def test_ruined_weights_are_noticed_once_and_only_under_protection(gpu_book):
     assert gpu_book.ok(LOOP).said == ""
 
 
+def test_the_notice_waits_once_however_many_parameters_there_are(gpu_book):
+    if gpu.real():
+        pytest.skip("only the simulated GPU counts waits")
+    gpu_book.ok("""
+        import simcuda, torch
+        weights = [torch.ones(2, device=device, requires_grad=True) for _ in range(9)]
+        optimizer = torch.optim.SGD(weights)
+    """)
+    gpu_book.ok("optimizer.step(); before = simcuda.waits()")
+    assert gpu_book.value("simcuda.waits() - before") == 1
+
+
 def test_a_script(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"device = {gpu.best()!r}{SETUP}{LOOP}")
