@@ -1,6 +1,7 @@
 """Kernels that many test files share, since starting one and its template takes seconds."""
 
 import contextlib
+import gc
 
 import pytest
 
@@ -69,6 +70,14 @@ def group(request, _latest_group):
         _latest_group.close()
         _latest_group.name = _group(request.node)
     return _latest_group
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each `%reset` in this process collects garbage, and would look at every library's objects."""
+    if len(gc.get_objects()) > 100_000:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="module")

@@ -190,6 +190,7 @@ held = getattr(sys.modules.get("torch"), "_GLOBAL_DEVICE_CONTEXT", None)
 if getattr(held, "device_context", True) is None: del held.device_context"""
 # `%reset` collects garbage twice, which takes a second once the libraries are in. So after imports,
 # what has outlived a reset is hidden from the collector.
+FREEZE_IMPORTS = "import gc, torch._dynamo; gc.collect(); gc.freeze()"
 _EMPTY = f"""{_FORGET_DEFAULT_DEVICE}
 %reset -f
 import gc

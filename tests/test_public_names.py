@@ -7,6 +7,7 @@ import pytest
 
 import ipycudaguard
 from ipycudaguard import report
+from ipycudaguard.kernel.options import Options
 from ipycudaguard.notebook import arguments, magic
 
 FIELDS = {
@@ -40,6 +41,10 @@ def test_the_reports_module():
     assert (report.MIME_TYPE, report.VERSION) == ("application/vnd.ipycudaguard.report+json", 1)
 
 
+def options(line):
+    return arguments.cell_options(line, Options(checks=None, blocking=None, inline=None), None)
+
+
 @pytest.mark.parametrize(("name", "released"), FIELDS.items())
 def test_fields_keep_their_positions(name, released):
     fields = dataclasses.fields(getattr(report, name))
@@ -50,12 +55,12 @@ def test_fields_keep_their_positions(name, released):
 
 @pytest.mark.parametrize("flag", ["inline", "checks", "blocking", "lend"])
 def test_the_cell_magics_switches(flag):
-    assert getattr(arguments.cell_parser().read(f"--{flag}"), flag) is True
-    assert getattr(arguments.cell_parser().read(f"--no-{flag}"), flag) is False
+    assert getattr(options(f"--{flag}"), flag) is True
+    assert getattr(options(f"--no-{flag}"), flag) is False
 
 
 def test_the_timeout():
-    assert arguments.cell_parser().read("--timeout 2.5").timeout == 2.5
+    assert options("--timeout 2.5").timeout == 2.5
 
 
 @pytest.mark.parametrize(

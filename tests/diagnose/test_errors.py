@@ -82,7 +82,8 @@ def test_running_out_of_device_memory_leaves_the_context_healthy():
     program = """
         import json, pytest, torch
         from ipycudaguard.diagnose.health import fatal_error
-        from ipycudaguard.diagnose.checker import checking, find_report
+        from ipycudaguard.diagnose.checker import find_report
+        from ipycudaguard.diagnose.checking import checking
         with pytest.raises(torch.OutOfMemoryError) as caught, checking():
             torch.empty(2**45, device="cuda")
         print(json.dumps([find_report(caught.value), fatal_error(wait=True)]))

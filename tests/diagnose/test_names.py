@@ -170,7 +170,7 @@ def test_descriptions_agree_with_numpy_across_chunks(monkeypatch):
 def test_a_hundred_million_bad_values_take_bounded_memory():
     program = """
         import json, resource, torch
-        from ipycudaguard.diagnose.checker import checking
+        from ipycudaguard.diagnose.checking import checking
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         ids = torch.arange(10**8, dtype=torch.int32).view(10**4, 10**4).T
         before = peak()

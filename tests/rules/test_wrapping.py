@@ -287,7 +287,7 @@ def test_a_passing_check_waits_once_and_steps_aside_for_graph_capture():
     program = """
         import json, simcuda, torch
         from torch.nn import functional as F
-        from ipycudaguard.diagnose.checker import checking
+        from ipycudaguard.diagnose.checking import checking
         x, i = torch.rand(4, 4, device="cuda"), torch.tensor([0, 1, 3, 2], device="cuda")
         calls = (
             lambda: F.embedding(i, x), lambda: x[i, i], lambda: x.index_put((i,), x),

@@ -132,6 +132,7 @@ def test_a_proxy_still_sees_the_cells_objects(running):
 def small_card():
     """Two contexts of 300 MB, and 256 MB of weights, gradients and moments, with 40 to spare."""
     with driver.kernel("cuda", simulated_only=True, SIMCUDA_MEMORY_MB="920") as book:
+        book.ok(driver.FREEZE_IMPORTS)
         yield book
 
 

@@ -29,6 +29,7 @@ def small_card():
         assert "no CUDA context" in book.run("import torch\n%cudaguard memory").error
         assert not book.value("torch.cuda.is_initialized()")
         book.ok("torch.ones(2, 2).cuda() @ torch.ones(2, 2).cuda();")
+        book.ok(driver.FREEZE_IMPORTS)
         yield book
 
 
