@@ -13,12 +13,18 @@ import gpu
 # would stand idle at the end.
 GROUPS = {
     "plain and guarded": (
-        "state/",
         "acceptance/",
         "session/test_full_card",
         "session/test_main_job",
+        "state/",
     ),
-    "worker": ("session/",),
+    # The first of these start the template again and again, which is quickest with few imports.
+    "worker": (
+        "session/test_true_statements",
+        "session/test_typing",
+        "session/test_no_loss",
+        "session/",
+    ),
     "protection": (
         "protection/",
         "children/test_in_cells",
@@ -28,17 +34,23 @@ GROUPS = {
     ),
     "browser": ("browser/",),
 }
+STARTS = {start: name for name, starts in GROUPS.items() for start in starts}
+
+
+def _start(node):
+    """The entry of `STARTS` that the node's file comes under, or else the file."""
+    file = node.nodeid.partition("::")[0].removeprefix("tests/")
+    return next((start for start in STARTS if file.startswith(start)), file)
 
 
 def _group(node):
-    file = node.nodeid.partition("::")[0].removeprefix("tests/")
-    return next((name for name, starts in GROUPS.items() if file.startswith(starts)), file)
+    return STARTS.get(_start(node), _start(node))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    order = {name: place for place, name in enumerate(GROUPS)}
-    items.sort(key=lambda item: order.get(_group(item), len(order)))
+    order = {start: place for place, start in enumerate(STARTS)}
+    items.sort(key=lambda item: order.get(_start(item), len(order)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group(item)))
 

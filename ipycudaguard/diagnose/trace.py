@@ -16,9 +16,9 @@ from torch import Tensor
 from ipycudaguard.compat import inspection, pytorch
 from ipycudaguard.diagnose import checker, editor, frames, user_tensor, values
 from ipycudaguard.diagnose.context import MOST_OPERANDS, add_context, operand
-from ipycudaguard.diagnose.errors import line_values
 from ipycudaguard.diagnose.health import fatal_error
 from ipycudaguard.diagnose.launch_report import FaultContext
+from ipycudaguard.diagnose.line_values import line_values
 from ipycudaguard.diagnose.lineage import MOST_OPS, Input, Lineage, Node, Site, layout_of
 from ipycudaguard.diagnose.names import Names
 from ipycudaguard.diagnose.scope import Scope

@@ -2,7 +2,6 @@
 
 import pytest
 
-import driver
 import gpu
 
 SETUP = """
@@ -19,10 +18,10 @@ CELL = "with torch.no_grad():\n    logits = model(**batch).logits"
 
 
 @pytest.fixture(scope="module")
-def loaded():
-    with driver.kernel(gpu.best()) as book:
-        book.ok(SETUP)
-        yield book
+def loaded(running):
+    book = running.get(gpu.best())
+    book.ok(SETUP)
+    return book
 
 
 def assert_intact(book):

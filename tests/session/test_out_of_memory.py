@@ -60,7 +60,7 @@ def test_kept_graphs_are_named(book, magic):
 @pytest.mark.parametrize(
     ("before", "cell", "hint"),
     [
-        ("a = torch.ones(40_000).cuda()", "a[:, None] - a", "broadcast"),
+        ("a = torch.ones(20_000).cuda()", "a[:, None] - a", "broadcast"),
         ("", "block(9000)", "huge-request"),
         (
             "big = torch.ones(30_000, 64).cuda()",

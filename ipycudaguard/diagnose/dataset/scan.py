@@ -17,13 +17,7 @@ from ipycudaguard.report.messages import code_of, note
 
 _BAR = 24
 # A batch's range alone suggests these, so whatever the dataset shows takes their place.
-GUESSES = (
-    "too-few-classes",
-    "too-few-rows",
-    "start-at-one",
-    "renumber",
-    "raw-ids",
-)
+_GUESSES = ("too-few-classes", "too-few-rows", "start-at-one", "renumber", "raw-ids")
 _OWN = ("stray-rows", "hidden-folder")
 
 
@@ -102,7 +96,7 @@ def revise(report: Report, before: Dataset | None, is_complete: bool) -> None:
     better, now = from_dataset(report), report.dataset
     has_changed = before and before.basis != "batch" and before.indices != now.indices
     outdated = better or has_changed or (is_complete and not now.bad_count)
-    dropped = (*_OWN, *GUESSES) if outdated else _OWN
+    dropped = (*_OWN, *_GUESSES) if outdated else _OWN
     report.hints = [found for found in report.hints if found.name not in dropped]
     if better:
         report.hints.append(better)

@@ -6,9 +6,8 @@ import torch
 
 from ipycudaguard.compat import pytorch
 from ipycudaguard.diagnose import editor, exceptions, expressions, frames
-from ipycudaguard.diagnose.context import add_context, operand
-from ipycudaguard.diagnose.errors import line_values
 from ipycudaguard.diagnose.frames import FrameCopy
+from ipycudaguard.diagnose.line_values import add_line
 from ipycudaguard.diagnose.memory.hints import Evidence, hints_for
 from ipycudaguard.diagnose.memory.survey import Survey
 from ipycudaguard.diagnose.origins.holders import of_memory
@@ -30,10 +29,8 @@ def explain(error: BaseException, scope: Scope, kernels_bytes: int = 0) -> Repor
     device = int(card[1]) if card else torch.cuda.current_device()
     allowed = _amount(f"{_AMOUNT} allowed", said)
     report = Report("memory", "", device=f"cuda:{device}", gpu="usable")
+    add_line(report, stack, scope)
     with pytorch.no_torch_function():
-        names = add_context(report, stack, scope)
-        values = line_values(stack, scope, names, tensors_only=True)
-        report.tensors = [operand(value.label, value.value) for value in values]
         survey = Survey(scope.namespace, stack)
         report.memory = memory = survey.of_card(device)
         memory.requested = _amount(f"(?:Tried to allocate|Requested +:) {_AMOUNT}", said)

@@ -8,7 +8,7 @@ from torch import nn
 
 from ipycudaguard.diagnose.advice import as_code, in_nn
 from ipycudaguard.diagnose.frames import FrameCopy
-from ipycudaguard.diagnose.hints import fixes
+from ipycudaguard.diagnose.hints.fixes import with_replaced
 from ipycudaguard.diagnose.mismatch.comparison import Disagreement
 from ipycudaguard.diagnose.mismatch.operands import of_tensor
 from ipycudaguard.diagnose.names import Names, children, members, modules_on, submodules
@@ -40,9 +40,7 @@ class Evidence:
             return f"{self.brought_name} = {self.brought_name}.{method}"
         if not (self.call and self.brought):
             return None
-        return fixes.with_replaced(
-            self.call, self.brought, f"({ast.unparse(self.brought)}).{method}"
-        )
+        return with_replaced(self.call, self.brought, f"({ast.unparse(self.brought)}).{method}")
 
 
 def owner_of(e: Evidence) -> tuple[nn.Module, bool] | None:

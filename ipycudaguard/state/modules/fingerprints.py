@@ -1,5 +1,6 @@
 """Tells whether a value is the same in two processes, without sending it."""
 
+import ctypes
 import enum
 import functools
 import types
@@ -29,6 +30,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     type(functools.cache(len)): ("__wrapped__",),
 }
 _DEEPEST, _MOST_ITEMS = 4, 20
+# ctypes makes each pointer's and array's class once, and names the first to ask as its module.
+_C_TYPES = type(ctypes.POINTER(ctypes.c_int)), type(ctypes.c_int * 1)
 
 
 def fingerprint(value: Any, depth: int = 0) -> Fingerprint:
@@ -39,6 +42,8 @@ def fingerprint(value: Any, depth: int = 0) -> Fingerprint:
     if type(cls) is type and cls in ATOMS:
         return "atom", cls.__name__, value if value == value else "nan"
     if issubclass(cls, type):
+        if any(cls is meta for meta in _C_TYPES):
+            return "code", "ctypes", value.__name__
         # An edit may change the shape of the user's class. A library's is the same by its name.
         is_users = is_user_module(defining_module(value))
         shape = is_users and [value.__basicsize__, *map(str, value.__bases__)]
