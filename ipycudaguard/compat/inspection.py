@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -115,14 +113,3 @@ def adds_scalars(node: Any) -> bool:
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor, which need not be coalesced."""
     return tensor._indices(), tensor._values()
-
-
-def unbind(frame: FrameType, names: list[str]) -> None:
-    """Set some variables of a function that has ended to None."""
-    import ctypes
-
-    # A closure that is still in use may share a cell with the function.
-    shared = {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
-    frame.f_locals.update({name: None for name in names if name not in shared})
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import FrameType, TracebackType
 from typing import Any
 
-from ipycudaguard.compat.frame_locals import frame_locals
+from ipycudaguard.compat.cpython import frame_locals
 from ipycudaguard.diagnose.exceptions import chain
 from ipycudaguard.diagnose.exceptions import field as error_field
 from ipycudaguard.diagnose.scope import Scope

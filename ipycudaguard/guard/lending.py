@@ -6,7 +6,7 @@ import weakref
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-from ipycudaguard.compat import pytorch, tensor_copies
+from ipycudaguard.compat import pytorch, torch_for_worker
 from ipycudaguard.diagnose.exceptions import shortage, summary
 from ipycudaguard.diagnose.memory import statistics
 from ipycudaguard.guard.addresses import exported, live_objects, live_tensors
@@ -80,7 +80,7 @@ class Loan:
         ]
         if not spans:
             return
-        tensor_copies.free_workspaces()
+        torch_for_worker.free_workspaces()
         tensors = live_tensors(live_objects())
         with pytorch.no_torch_function():
             storages = {id(s): s for s in map(torch.Tensor.untyped_storage, tensors)}

@@ -12,7 +12,7 @@ from typing import Any
 from IPython.core import page
 from IPython.core.error import StdinNotImplementedError
 
-from ipycudaguard.compat import python_copies
+from ipycudaguard.compat import python_for_worker
 from ipycudaguard.diagnose.device_log import DeviceLog
 from ipycudaguard.guard.interrupts import Interrupts
 from ipycudaguard.guard.plan import Plan
@@ -68,7 +68,7 @@ def show(shell: Any, output: Output) -> None:
                 hook.log_output(data)
             hook.finish_displayhook()
         case Traceback(name, text, lines):
-            python_copies.show_traceback(shell, type(name, (Exception,), {})(text), lines)
+            python_for_worker.show_traceback(shell, type(name, (Exception,), {})(text), lines)
         case Page(data):
             page.page(data)
 

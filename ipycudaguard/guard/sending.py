@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from ipycudaguard.compat import python_copies
+from ipycudaguard.compat import python_for_worker
 from ipycudaguard.diagnose.origins.cells import finished
 from ipycudaguard.guard import capacity
 from ipycudaguard.guard.block_cache import BlockCache
@@ -217,5 +217,5 @@ def _shell_options(shell: Any) -> ShellOptions:
     """What the worker's shell needs to behave like this one."""
     traits = {trait: getattr(shell, trait) for trait in ("colors", "automagic")}
     mode, formats = shell.InteractiveTB.mode, list(shell.display_formatter.active_types)
-    numbers = python_copies.cell_numbers(shell)
+    numbers = python_for_worker.cell_numbers(shell)
     return ShellOptions(traits, mode, shell.compile.flags, numbers, formats, finished(shell))

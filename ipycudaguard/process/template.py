@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ipycudaguard.compat import probe, python_copies
+from ipycudaguard.compat import probe, python_for_worker
 from ipycudaguard.compat.native_frames import handler_works
 from ipycudaguard.process import safe_imports
 from ipycudaguard.process.channel import Channel, Disconnected
@@ -30,7 +30,7 @@ def python_command(module: str, function: str, *args: Any) -> list[str]:
         "import sys, json; sys.path[:], args = json.loads(sys.argv[1]); "
         f"from {module} import {function}; {function}(*args)"
     )
-    flags = python_copies.interpreter_flags()
+    flags = python_for_worker.interpreter_flags()
     arguments = json.dumps([list(map(os.fspath, sys.path)), args])
     return [sys.executable, *flags, "-P", "-c", program, arguments]
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from ipycudaguard.compat import cpython, tensor_copies
+from ipycudaguard.compat import cpython, torch_for_worker
 from ipycudaguard.diagnose.scope import Scope
 from ipycudaguard.diagnose.threads import report_of
 from ipycudaguard.introspection import ATOMS, MISSING, defining_module, is_a, package, qualified
@@ -245,7 +245,7 @@ def _is_front_end(target: object) -> bool:
 def _version(value: Any) -> int | None:
     if not any(base.__name__ == "TensorBase" for base in type(value).__mro__):
         return None
-    return 0 if value.is_inference() else int(tensor_copies.version(value))
+    return 0 if value.is_inference() else int(torch_for_worker.version(value))
 
 
 def _storage(tensor: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ipycudaguard.children.identity import NAN_VARIABLE
-from ipycudaguard.compat import python_copies
+from ipycudaguard.compat import python_for_worker
 from ipycudaguard.script.supervisor import Supervisor
 
 
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> NoReturn:
         if problem := _why_not_writable(Path(report_file)):
             parser.error(f"--report {report_file}: {problem}")
     unbuffered = ["-u"] if getattr(sys.stdout, "write_through", False) else []
-    command = [sys.executable, *python_copies.interpreter_flags(), *unbuffered, *program]
+    command = [sys.executable, *python_for_worker.interpreter_flags(), *unbuffered, *program]
     _exit_as(Supervisor(command, report_file).run())
 
 

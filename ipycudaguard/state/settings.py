@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ipycudaguard import extensions
 from ipycudaguard.compat import library_settings as libraries
-from ipycudaguard.compat import probe, python_copies, random_streams, torch_settings
+from ipycudaguard.compat import probe, python_for_worker, random_streams, torch_settings
 from ipycudaguard.introspection import MISSING, defining_module, package, qualified
 from ipycudaguard.state.provenance import PROCESS_PACKAGES, is_users
 
@@ -203,7 +203,9 @@ def _registrations(module_name: str) -> Setting:
     """The user's classes that are registered with the module's abstract ones."""
 
     def get(module: Any) -> dict[str, list[type]]:
-        found = ((name, python_copies.virtual_subclasses(cls)) for name, cls in _abstract(module))
+        found = (
+            (name, python_for_worker.virtual_subclasses(cls)) for name, cls in _abstract(module)
+        )
         own = {name: sorted(filter(is_users, classes), key=qualified) for name, classes in found}
         return {name: classes for name, classes in own.items() if classes}
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ipycudaguard import extensions
-from ipycudaguard.compat import tensor_copies, torch_settings
+from ipycudaguard.compat import torch_for_worker, torch_settings
 from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.diagnose.dataset import last_fault
 from ipycudaguard.diagnose.exceptions import forget_last_error
@@ -129,7 +129,7 @@ class Copies:
         last_fault.forget()
         self._shell.InteractiveTB.tb = None
         forget_last_error()
-        tensor_copies.forget_compiled_code()  # its caches hold the cell's modules and tensors
+        torch_for_worker.forget_compiled_code()  # its caches hold the cell's modules and tensors
 
     def _free_objects(self) -> None:
         """Their originals live on, so no finalizer may run for them."""

@@ -6,7 +6,7 @@ import traceback
 
 import torch
 
-from ipycudaguard.compat import compiler, cpython
+from ipycudaguard.compat import cpython, torch_for_worker
 from ipycudaguard.compat.imports import after_imports
 from ipycudaguard.diagnose.exceptions import shortage, summary
 from ipycudaguard.log import log
@@ -69,7 +69,7 @@ class JobRun:
 
     def _execute(self) -> BaseException | None:
         job, copies, outcome = self.job, self.copies, self.outcome
-        compiling = compiler.seconds_compiling()
+        compiling = torch_for_worker.seconds_compiling()
         copies.release(job.exclusive)
         with contextlib.ExitStack() as stack:
             if job.commits:
@@ -77,7 +77,7 @@ class JobRun:
             if job.commits and job.save_every is not None:
                 stack.enter_context(self._snapshots.every(job.save_every, job.cells[0].filename))
             raised = Execution(job, self.shell, copies.table, outcome).run()
-        if seconds := compiler.seconds_compiling() - compiling:
+        if seconds := torch_for_worker.seconds_compiling() - compiling:
             outcome.notes.append(note("compiles-again", seconds=seconds))
         outcome.imports, outcome.used_cuda = copies.new_imports(), torch.cuda.is_initialized()
         return raised

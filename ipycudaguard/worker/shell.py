@@ -16,7 +16,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ipycudaguard.compat import colab, cuda_start, python_copies
+from ipycudaguard.compat import colab, cuda_start, python_for_worker
 from ipycudaguard.diagnose import frames
 from ipycudaguard.kernel.cells import Cell
 from ipycudaguard.process.link import KernelLink
@@ -89,7 +89,7 @@ class WorkerShell(InteractiveShell):
                 setattr(self, trait, value)
         self.InteractiveTB.set_mode(options.xmode)
         self.compile.flags = options.future_flags
-        python_copies.cell_numbers(self).update(options.cell_numbers)
+        python_for_worker.cell_numbers(self).update(options.cell_numbers)
         self.display_formatter.active_types = options.formats  # type: ignore[union-attr]
         self.results, self.held = [], None
 

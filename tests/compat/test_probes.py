@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import driver
-from ipycudaguard.compat import native_frames, probe, python_copies, pytorch, tensor_copies
+from ipycudaguard.compat import native_frames, probe, python_for_worker, pytorch, torch_for_worker
 from ipycudaguard.compat.methods import wrapped_method
 from ipycudaguard.state import settings
 
 SELF_TESTS = {
-    "dict-versions": python_copies.dicts_have_versions.__wrapped__,
+    "dict-versions": python_for_worker.dicts_have_versions.__wrapped__,
     "native-frames": native_frames.handler_works.__wrapped__,
 }
 
@@ -34,7 +34,7 @@ def test_a_missing_api_gives_its_fallback_and_says_so_once(monkeypatch, capsys):
 
 def test_another_error_is_not_taken_for_a_changed_api():
     with pytest.raises(RuntimeError, match="Inference tensors"), torch.inference_mode():
-        tensor_copies.version(torch.ones(1))
+        torch_for_worker.version(torch.ones(1))
     assert probe.unavailable == {}
 
 
@@ -57,7 +57,7 @@ def test_each_self_test_has_an_off_switch(name, monkeypatch):
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="its dicts have no counters")
 def test_a_dict_counter_that_does_not_move_fails_its_self_test(monkeypatch):
-    monkeypatch.setattr(python_copies, "dict_version", lambda _: ctypes.c_uint64(1))
+    monkeypatch.setattr(python_for_worker, "dict_version", lambda _: ctypes.c_uint64(1))
     assert not SELF_TESTS["dict-versions"]()
     assert list(probe.unavailable.values()) == ["its self-test failed"]
 

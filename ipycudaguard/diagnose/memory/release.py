@@ -10,8 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ipycudaguard.compat import bare
-from ipycudaguard.compat.frame_locals import frame_locals
-from ipycudaguard.compat.inspection import unbind
+from ipycudaguard.compat.cpython import frame_locals, unbind
 from ipycudaguard.diagnose import exceptions
 from ipycudaguard.diagnose.names import children
 from ipycudaguard.introspection import is_a, items

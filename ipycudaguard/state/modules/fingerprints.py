@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import xxhash
 
-from ipycudaguard.compat import python_copies
+from ipycudaguard.compat import python_for_worker
 from ipycudaguard.installed import is_installed
 from ipycudaguard.introspection import ATOMS, attributes, defining_module, is_a, module_dict
 from ipycudaguard.state.provenance import is_user_module
@@ -79,7 +79,7 @@ def _of_function(function: types.FunctionType, depth: int) -> object:
         )
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     prints = [fingerprint(default, _DEEPEST) for default in defaults] if depth < _DEEPEST else []
-    return xxhash.xxh3_64_intdigest(python_copies.code_bytes(code)), prints, inner
+    return xxhash.xxh3_64_intdigest(python_for_worker.code_bytes(code)), prints, inner
 
 
 def label(item: object) -> str:

@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from ipycudaguard.compat import python_copies
+from ipycudaguard.compat import python_for_worker
 from ipycudaguard.introspection import MISSING, is_a, module_dict, package
 from ipycudaguard.state.modules.places import Path
 from ipycudaguard.state.modules.snapshot import DeepSnapshot, ModuleSnapshot, Searched
@@ -90,7 +90,7 @@ class ModuleWatcher:
         modules = self.modules()
         self._suspects.update(self._user_modules)
         # Reading the counters spares a look at each of some 300,000 values.
-        if python_copies.dicts_have_versions():
+        if python_for_worker.dicts_have_versions():
             before, self._versions = self._versions, list(map(_VALUE, self._counters))
             moved = map(operator.ne, before, self._versions)
             self._suspects.update(dict.fromkeys(itertools.compress(self._owners, moved)))
@@ -114,7 +114,7 @@ class ModuleWatcher:
             self.log.append(name)
             if snapshot.is_users:
                 self._user_modules[name] = None
-            elif python_copies.dicts_have_versions():
+            elif python_for_worker.dicts_have_versions():
                 self._watch_counters(snapshot)
             self.index[id(module_dict(snapshot.module))] = (name, "__dict__")
             for path, value in snapshot.members():
@@ -134,7 +134,7 @@ class ModuleWatcher:
             if id(members) not in self._watched:
                 self._watched[id(members)] = members  # or the counter could be freed memory
                 self._owners.append(snapshot.name)
-                self._counters.append(python_copies.dict_version(members))
+                self._counters.append(python_for_worker.dict_version(members))
                 self._versions.append(self._counters[-1].value)
 
     def deep(self, names: Iterable[str]) -> dict[str, DeepSnapshot]:

@@ -15,7 +15,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from ipycudaguard.compat import lazy_types, python_copies
+from ipycudaguard.compat import lazy_types, python_for_worker
 from ipycudaguard.diagnose import decorator
 from ipycudaguard.introspection import MISSING, defining_module, module_dict
 from ipycudaguard.state.containers import Inline, layout, own_slots, write_dict
@@ -52,7 +52,7 @@ CODE = Kind("code", _make_code, loose=2)
 @reduces(types.CodeType)
 def _code(code: types.CodeType, encoder: EncoderView) -> Description:
     return Description(
-        CODE, (marshal.dumps(code), python_copies.source_in_memory(code.co_filename))
+        CODE, (marshal.dumps(code), python_for_worker.source_in_memory(code.co_filename))
     )
 
 
@@ -164,7 +164,7 @@ def _make_class(names: list[str], meta: type, bases: list[type], slots: list[str
             cls = builder.__new__(meta, name, tuple(bases), body)
     builder.__init__(cls, name, tuple(bases), body)
     if isinstance(cls, abc.ABCMeta):
-        python_copies.initialise_abc(cls)
+        python_for_worker.initialise_abc(cls)
     return cls
 
 
@@ -197,7 +197,7 @@ def _class(cls: type, encoder: EncoderView) -> Description:
     if "__slots__" in vars(cls):
         slots = Inline(sorted(own_slots(cls)))
         slots += [name for name in ("__dict__", "__weakref__") if name in vars(cls)]
-    virtual = python_copies.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else ()
+    virtual = python_for_worker.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else ()
     names = Inline((cls.__name__, cls.__qualname__, vars(cls).get("__module__")))
     args = names, type(cls), Inline(cls.__bases__), slots
     return Description(CLASS, args, (*pairs(_members(cls)), Inline(virtual)))

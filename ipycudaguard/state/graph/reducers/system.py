@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from ipycudaguard.compat import python_copies
+from ipycudaguard.compat import python_for_worker
 from ipycudaguard.introspection import is_a
 from ipycudaguard.state.containers import Inline, layout
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable
@@ -56,7 +56,7 @@ def _is_running(value: Any) -> bool:
     if is_a(value, multiprocessing.process.BaseProcess):
         return value in multiprocessing.active_children()
     if is_a(value, threading.Condition):
-        return python_copies.has_waiters(value)
+        return python_for_worker.has_waiters(value)
     return is_a(value, socket.socket) and value.fileno() >= 0
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ipycudaguard.compat import driver, inspection, pytorch, tensor_copies
+from ipycudaguard.compat import driver, inspection, pytorch, torch_for_worker
 from ipycudaguard.state.containers import Inline, write_dict
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
 from ipycudaguard.state.graph.memory import CHUNK, Block, HostMemory, Reader
@@ -122,7 +122,7 @@ def _geometry(tensor: torch.Tensor) -> Inline:
         parts = [getattr(tensor.detach(), name)() for name in _COMPRESSED[tensor.layout]]
         return Inline(("compressed", shape, tensor.layout, *parts, tensor.detach().values()))
     if tensor.is_quantized:
-        make, args = tensor_copies.reduce_quantized(tensor)
+        make, args = torch_for_worker.reduce_quantized(tensor)
         return Inline(("quantized", make, tensor.untyped_storage(), tensor.dtype, *args[1:5]))
     where = (tensor.storage_offset(), shape, Inline(tensor.stride()), tensor.dtype)
     storage = None if tensor.is_meta else tensor.untyped_storage()
@@ -141,13 +141,13 @@ def _build(family: str, *parts: Any) -> torch.Tensor:
         else:
             view = torch.empty(0, dtype=dtype, device=storage.device)
             view.set_(storage, offset, shape, stride)
-        tensor_copies.set_lazy_flags(view, conjugate, negative)
+        torch_for_worker.set_lazy_flags(view, conjugate, negative)
         return view
     with warnings.catch_warnings(action="ignore"):  # the user has seen these once
         if family == "coo":
             shape, indices, values, coalesced = parts
             made = torch.sparse_coo_tensor(indices, values, shape, **_unchecked_on(values))
-            return tensor_copies.mark_coalesced(made, coalesced)
+            return torch_for_worker.mark_coalesced(made, coalesced)
         if family == "compressed":
             shape, layout, compressed, plain, values = parts
             options = _unchecked_on(values) | {"layout": layout}
@@ -161,9 +161,9 @@ def _build(family: str, *parts: Any) -> torch.Tensor:
 def _make_tensor(cls: Any, geometry: list[Any], inference: bool, family: str) -> torch.Tensor:
     with pytorch.no_torch_function(), torch.inference_mode(inference):
         data = _build(*geometry)
-        tensor = data if cls is torch.Tensor else tensor_copies.make_subclass(cls, data)
+        tensor = data if cls is torch.Tensor else torch_for_worker.make_subclass(cls, data)
     if not inference:
-        tensor_copies.set_version(tensor, 0)
+        torch_for_worker.set_version(tensor, 0)
     return tensor
 
 
@@ -176,7 +176,7 @@ def _fill_tensor(tensor: Any, cls: type, geometry: list[Any], *content: Any) -> 
     version, requires_grad, graph, grad, grad_dtype, hooks, late_hooks, *attributes = content
     inference = version is None
     with pytorch.no_torch_function(), torch.inference_mode(inference), torch.no_grad():
-        before = 0 if inference else tensor_copies.version(tensor)
+        before = 0 if inference else torch_for_worker.version(tensor)
         if geometry[0] == "compressed":  # which ignores an assignment to `data`
             data = _build(*geometry)
             tensor.resize_as_sparse_(data).copy_(data)
@@ -196,9 +196,9 @@ def _fill_tensor(tensor: Any, cls: type, geometry: list[Any], *content: Any) -> 
             tensor.retain_grad()
         if (not graph or tensor.retains_grad) and tensor.grad is not grad:
             tensor.grad = grad
-        tensor_copies.set_hooks(tensor, hooks, late_hooks)
+        torch_for_worker.set_hooks(tensor, hooks, late_hooks)
         if not inference:
-            tensor_copies.set_version(tensor, max(version, before))
+            torch_for_worker.set_version(tensor, max(version, before))
     set_class(tensor, cls)
     write_dict(vars(tensor), *attributes)
 
@@ -221,7 +221,7 @@ def _tensor(tensor: Any, encoder: EncoderView) -> Description:
                 encoder.table.credit(geometry[1], tensor)
         graph = tensor.grad_fn and type(tensor.grad_fn).__name__
         grad_dtype = tensor.dtype if graph else getattr(tensor, "grad_dtype", tensor.dtype)
-        version = None if inference else tensor_copies.version(tensor)
+        version = None if inference else torch_for_worker.version(tensor)
         grad = tensor.grad if not graph or tensor.retains_grad else None
         own_dtype = Inline([grad_dtype] if grad_dtype != tensor.dtype else [])
         autograd = (
@@ -230,7 +230,7 @@ def _tensor(tensor: Any, encoder: EncoderView) -> Description:
             graph,
             grad,
             own_dtype,
-            *tensor_copies.hooks(tensor),
+            *torch_for_worker.hooks(tensor),
         )
         args = cls, geometry, inference, f"{geometry[0]} {tensor.is_meta}"
         return Description(TENSOR, args, (cls, geometry, *autograd, *pairs(vars(tensor))))
@@ -239,9 +239,9 @@ def _tensor(tensor: Any, encoder: EncoderView) -> Description:
 @reduces(torch.utils.data.DataLoader)
 def _loader(loader: Any, encoder: EncoderView) -> Description:
     """A loader's processes cannot leave the worker, and the loader must not keep their remains."""
-    if not encoder.table.stays and tensor_copies.has_own_processes(loader):
+    if not encoder.table.stays and torch_for_worker.has_own_processes(loader):
         encoder.table.note(loader, "loader-restarts")
         if encoder.table.set_aside is not None:
             encoder.table.set_aside.append((vars(loader), dict(vars(loader))))
-        tensor_copies.forget_processes(loader)
+        torch_for_worker.forget_processes(loader)
     return reducer_for(type(loader))(loader, encoder)

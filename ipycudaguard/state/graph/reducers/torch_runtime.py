@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ipycudaguard.compat import operators, pytorch, tensor_copies
+from ipycudaguard.compat import operators, pytorch, torch_for_worker
 from ipycudaguard.report.messages import note
 from ipycudaguard.state.containers import Inline
 from ipycudaguard.state.graph.kinds import Description, Kind, Unmovable, pairs
@@ -37,7 +37,7 @@ def _function(name: str) -> Any:
             raise CutGraphError(str(note("graph-cut", path=getattr(ctx, "path", "a tensor"))))
 
     # The tensor then prints as it did.
-    tensor_copies.name_backward(Cut, name)
+    torch_for_worker.name_backward(Cut, name)
     return Cut
 
 

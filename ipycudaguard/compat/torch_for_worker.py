@@ -1,4 +1,4 @@
-"""Private parts of PyTorch that copying its objects to a worker needs."""
+"""Private parts of PyTorch that only a worker, and copying objects to it, need."""
 
 import sys
 from typing import Any
@@ -78,3 +78,11 @@ def set_lazy_flags(tensor: Tensor, conjugate: bool, negative: bool) -> None:
 
 def make_subclass(cls: Any, data: Tensor) -> Any:
     return torch.Tensor._make_subclass(cls, data, False)
+
+
+@private("timing `torch.compile`", 0.0)
+def seconds_compiling() -> float:
+    if not (utils := sys.modules.get("torch._dynamo.utils")):
+        return 0.0
+    phases = ("entire_frame_compile", "entire_backward_compile")
+    return float(sum(utils.cumulative_time_spent_ns.get(phase, 0) for phase in phases) / 1e9)

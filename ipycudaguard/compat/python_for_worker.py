@@ -1,4 +1,4 @@
-"""Private parts of CPython and IPython that making a worker like the kernel needs."""
+"""Private parts of CPython and IPython that only a worker, and copying objects to it, need."""
 
 import abc
 import ctypes
