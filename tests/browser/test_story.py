@@ -146,6 +146,7 @@ def test_the_scan_button_names_the_rows(lab, gpu_kernel):
     report = lab.output(1).locator(".cg-live")
     button(report, "Scan the dataset").click()
     expect(report).to_contain_text("2 of 50 rows of train are bad")
+    expect(report).to_contain_text("Scan is off: Every row has been read.")
     report.get_by_role("tab", name="Dataset").click()
     expect(report.get_by_role("cell", name="<i>30.txt", exact=True)).to_be_visible()
 

@@ -322,10 +322,9 @@ def test_importing_and_checking_leave_the_driver_untouched():
     program = """
         import json, simcuda, torch
         from ipycudaguard.compat import cpu_mapping
-        from ipycudaguard.diagnose import checker
-        from ipycudaguard.diagnose import crash, errors, sanitizer, trace
+        from ipycudaguard.diagnose import checking, crash, errors, sanitizer, trace
         try:
-            with checker.checking():
+            with checking.checking():
                 torch.ones(3)[torch.tensor([3])]
         except IndexError as error:
             print(json.dumps([error.report.gpu, simcuda.driver_touched()]))
