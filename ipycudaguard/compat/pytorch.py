@@ -93,9 +93,6 @@ def hide_from_dynamo(code: Any) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
-# The rest have no fallback. If one fails, the tensor stays where it is, and a note names it.
-
-
 @private("protecting compiled code", nullcontext())
 def around_compiling(change: Callable[[Any, Any], Any]) -> AbstractContextManager[None]:
     """`change` gets Inductor's back end and a graph, and may return another back end to use."""

@@ -62,6 +62,9 @@ def free_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
+# These four have no fallback. If one fails, the tensor stays where it is, and a note names it.
+
+
 def mark_coalesced(tensor: Tensor, coalesced: bool) -> Tensor:
     return tensor._coalesced_(coalesced)
 

@@ -61,12 +61,18 @@ def _rows(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of rows")
 
 
-def cell_options(line: str, defaults: Options, magic: object) -> Options:
+@functools.cache
+def _cell_parser() -> _Parser:
     parser = _Parser("%%cudaguard")
     for flag in ("--inline", "--checks", "--blocking", "--lend", "--nan"):
         parser.add_argument(flag, action=argparse.BooleanOptionalAction)
     parser.add_argument("--timeout", type=_seconds)
     parser.add_argument("--save-every", type=_seconds)
+    return parser
+
+
+def cell_options(line: str, defaults: Options, magic: object) -> Options:
+    parser = _cell_parser()
     given = {k: v for k, v in vars(parser.read(line, magic)).items() if v is not None}
     if worker_only := [flag.replace("_", "-") for flag in _WORKER_ONLY if flag in given]:
         if given.get("inline"):
