@@ -17,7 +17,11 @@ LOUD = {
 
 
 # A case that names no device does the same in both kernels.
-ON_GPU = [case for case in CASES if "device" in str(case) and not case.get("cpu_only")]
+ON_GPU = [
+    case
+    for case in CASES
+    if ("device" in str(case) or "cuda" in str(case)) and not case.get("cpu_only")
+]
 RUNS = [
     pytest.param(device, case, id=f"{device}-{case['id']}")
     for device, cases in (("cpu", CASES), ("cuda", ON_GPU))
